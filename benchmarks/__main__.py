@@ -1,0 +1,82 @@
+"""Measure the time and memory of loading a checkpoint, for lowmem_ckpt and its peers.
+
+Writes results.json, report.md and memory.png. The exit status is 1 if a target is missed or a
+restored value is wrong. Needs Linux.
+"""
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+
+from benchmarks import machine, report, targets
+from benchmarks.contenders import CONTENDERS
+from benchmarks.runner import Settings, run_loads
+from benchmarks.scenarios import SCENARIOS
+
+
+def main() -> int:
+    options = _parse_options()
+    can_plot = find_spec("matplotlib") is not None
+    if options.plot and not can_plot:
+        print("No plot: matplotlib is not installed.", file=sys.stderr)
+    settings = Settings(
+        options.contenders, options.rounds, options.scale, options.device, options.plot and can_plot
+    )
+    output: Path = options.output
+    work_dir: Path = options.work_dir or output
+    for folder in (output, work_dir):
+        folder.mkdir(parents=True, exist_ok=True)
+
+    description = machine.describe(settings.device)
+    scenarios = [scenario for name, scenario in SCENARIOS.items() if name in options.scenarios]
+    loads = run_loads(scenarios, settings, work_dir)
+    verdicts = targets.evaluate(loads)
+
+    data = {
+        "machine": description,
+        "settings": asdict(settings),
+        "load": {name: asdict(result) for name, result in loads.items()},
+        "targets": [asdict(verdict) for verdict in verdicts],
+    }
+    (output / "results.json").write_text(json.dumps(data, indent=1) + "\n")
+    text = report.render(description, settings, loads, verdicts)
+    (output / "report.md").write_text(text)
+    print(text)
+    (output / "memory.png").unlink(missing_ok=True)  # an older run's would pass for this one's
+    for result in loads.values():
+        if result.traces:
+            from benchmarks import plot
+
+            plot.draw(result, output / "memory.png")
+
+    statuses = [verdict.status for verdict in verdicts]
+    kinds = targets.MET, targets.MISSED, targets.NOT_MEASURED
+    print("Targets: " + ", ".join(f"{statuses.count(kind)} {kind.lower()}" for kind in kinds))
+    return int(targets.MISSED in statuses)
+
+
+def _parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    for flag, names in (("--scenarios", list(SCENARIOS)), ("--contenders", list(CONTENDERS))):
+        text = f"any of {', '.join(names)} (default: all)"
+        add(flag, nargs="+", choices=names, default=names, metavar="NAME", help=text)
+    add("--rounds", type=int, default=5, help="slow scenarios take fewer (default: %(default)s)")
+    add("--scale", type=float, default=1.0, help="factor on the size of every model but wav2vec2")
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="where the state lives")
+    add("--no-plot", dest="plot", action="store_false", help="skip memory.png and its extra runs")
+    add("--output", type=Path, default="results/benchmark", help="default: %(default)s")
+    add("--work-dir", type=Path, help="holds checkpoints meanwhile (default: the output folder)")
+    options = parser.parse_args()
+    if options.rounds < 1 or not options.scale > 0:
+        parser.error("--rounds and --scale must be positive")
+    if sys.platform != "linux":
+        parser.error("memory and the page cache are measured through Linux interfaces")
+    return options
+
+
+if __name__ == "__main__":
+    sys.exit(main())

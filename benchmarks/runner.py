@@ -1,0 +1,156 @@
+"""Runs the load scenarios: writes each workload's files once, and interleaves the rounds."""
+
+import contextlib
+import itertools
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from benchmarks import checkpoint_files, host_memory, isolation
+from benchmarks.checkpoint_files import Saved
+from benchmarks.contenders import CONTENDERS
+from benchmarks.measure import measure_load
+from benchmarks.results import (
+    FLOOR,
+    GIB,
+    MIB,
+    OURS,
+    Measurement,
+    Outcome,
+    ScenarioResult,
+    Skipped,
+)
+from benchmarks.scenarios import Scenario
+from benchmarks.workloads import WARM_UP, Workload
+
+
+@dataclass(frozen=True)
+class Settings:
+    contenders: Sequence[str]
+    rounds: int
+    scale: float
+    device: str
+    plot: bool
+
+
+def run_loads(
+    scenarios: Sequence[Scenario], settings: Settings, work_dir: Path
+) -> dict[str, ScenarioResult]:
+    isolation.preload(
+        ["torch._dynamo"]  # every optimizer imports it, which takes over a second
+        + [module for name in settings.contenders for module in CONTENDERS[name].imports]
+        + [module for scenario in scenarios for module in scenario.workload.imports]
+    )
+    results = {}
+    for _, same_workload in itertools.groupby(scenarios, lambda scenario: scenario.workload):
+        with tempfile.TemporaryDirectory(prefix="checkpoints-", dir=work_dir) as folder:
+            runner = _Runner(settings, Path(folder).resolve())
+            for scenario in same_workload:
+                results[scenario.name] = runner.run(scenario)
+    return results
+
+
+class _Runner:
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        self._settings = settings
+        self._folder = folder
+        self._saved: dict[tuple[Workload, str], Saved] = {}
+
+    def run(self, scenario: Scenario) -> ScenarioResult:
+        names = [name for name in scenario.contenders if name in self._settings.contenders]
+        device = scenario.device or self._settings.device
+        result = ScenarioResult(device, {name: Outcome() for name in names})
+        for name in names:
+            with self._noting_problems(scenario, name, result):
+                self._require_memory(scenario.workload, name)
+                self._files(WARM_UP, name)
+                saved = self._files(scenario.workload, name)
+                result.state_bytes, result.tensor_count = saved.state_bytes, saved.tensor_count
+                result.missing_bytes = saved.moment_bytes if scenario.fresh else 0
+
+        rounds = min(self._settings.rounds, scenario.max_rounds or self._settings.rounds)
+        for number in range(rounds):
+            # Rotated, so that nobody is always first.
+            for name in names[number:] + names[:number]:
+                if not result.outcomes[name].problem:
+                    with self._noting_problems(scenario, name, result):
+                        load = self._measure(scenario, name, device)
+                        result.outcomes[name].rounds.append(load)
+                        figures = f"{load.seconds:.3f} s, {load.host_peak / MIB:+.0f} MiB"
+                        _log(scenario, name, f"{figures} (round {number + 1} of {rounds})")
+
+        if scenario.plotted and self._settings.plot:
+            for name in names:
+                if name != FLOOR and result.valid(name):
+                    with self._noting_problems(scenario, name, result):
+                        result.traces[name] = self._trace(scenario, name, device)
+        return result
+
+    def _files(self, workload: Workload, name: str) -> Saved:
+        contender, scale = CONTENDERS[name], self._settings.scale
+        key = workload, contender.format
+        if key not in self._saved:
+            free = shutil.disk_usage(self._folder).free
+            _require("disk space", int(1.1 * workload.bytes_at(scale)), free)
+            write = partial(checkpoint_files.write, contender, workload, scale, self._folder)
+            self._saved[key] = isolation.call(write)
+        return self._saved[key]
+
+    def _require_memory(self, workload: Workload, name: str) -> None:
+        copies = 1.1 if name == OURS else 3  # the state, a peer's copy of it, and the page cache
+        needed = int(copies * workload.bytes_at(self._settings.scale))
+        _require("memory", needed, host_memory.available())
+
+    def _measure(
+        self,
+        scenario: Scenario,
+        name: str,
+        device: str,
+        samples: list[tuple[float, int]] | None = None,
+    ) -> Measurement:
+        files = self._files(scenario.workload, name), self._files(WARM_UP, name)
+        scale = self._settings.scale
+        measure = partial(measure_load, CONTENDERS[name], scenario, scale, device, *files)
+        # CUDA does not survive a fork, and an import may already have started it.
+        return isolation.call(measure, fork=device != "cuda", samples=samples)
+
+    def _trace(self, scenario: Scenario, name: str, device: str) -> list[tuple[float, int]]:
+        """Extra host memory over time, in a run of its own: sampling would disturb the timing."""
+        samples: list[tuple[float, int]] = []
+        load = self._measure(scenario, name, device, samples)
+        if load.wrong_values:
+            raise isolation.Failed(f"wrong values in {load.wrong_values[0]} while tracing")
+        return [(0.0, 0)] + [
+            (round(moment - load.started_at, 4), resident - load.resident_at_start)
+            for moment, resident in samples
+            if 0 < moment - load.started_at <= load.seconds
+        ]
+
+    @contextlib.contextmanager
+    def _noting_problems(
+        self, scenario: Scenario, name: str, result: ScenarioResult
+    ) -> Iterator[None]:
+        outcome = result.outcomes[name]
+        try:
+            yield
+        except Skipped as reason:
+            outcome.skipped = str(reason)
+        except isolation.Failed as error:
+            # Reports get published, so they name no folder of the machine.
+            message = str(error).replace(f"{self._folder}/", "")
+            outcome.error = message.replace(sys.prefix, "<environment>")
+        if outcome.problem:
+            _log(scenario, name, outcome.problem)
+
+
+def _require(resource: str, needed: int, free: int) -> None:
+    if needed > free:
+        raise Skipped(f"needs {needed / GIB:.1f} GiB of {resource}; {free / GIB:.1f} GiB are free")
+
+
+def _log(scenario: Scenario, name: str, message: str) -> None:
+    print(f"{scenario.name:15}{name:21}{message}", file=sys.stderr, flush=True)

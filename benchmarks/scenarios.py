@@ -1,0 +1,94 @@
+"""What is measured, and what lowmem_ckpt must reach in each case."""
+
+from dataclasses import dataclass
+
+from benchmarks.contenders import CONTENDERS
+from benchmarks.devices import SIMULATED
+from benchmarks.results import FLOOR, OURS, SPEECHBRAIN
+from benchmarks.workloads import (
+    HUGE_TENSOR,
+    REAL_MODEL,
+    SMALL_TENSORS,
+    TENFOLD,
+    TRANSFORMER,
+    Workload,
+)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    title: str
+    workload: Workload
+    contenders: tuple[str, ...] = (OURS, SPEECHBRAIN, FLOOR)
+    fresh: bool = False  # the optimizer has no state yet
+    cold: bool = False  # the files are not in the page cache
+    device: str | None = None  # None: the one named on the command line
+    max_rounds: int | None = None
+    plotted: bool = False
+    # Targets. On a device, the bound on its memory always applies.
+    min_speedup: float | None = None  # over SpeechBrain
+    races_peers: bool = False  # ahead of every peer, and close to the floor
+    bounds_host_memory: bool = False
+
+
+def _main(name: str, title: str, min_speedup: float, fresh: bool) -> Scenario:
+    return Scenario(
+        name,
+        title,
+        TRANSFORMER,
+        tuple(CONTENDERS),
+        fresh=fresh,
+        plotted=not fresh,
+        min_speedup=min_speedup,
+        races_peers=True,
+        bounds_host_memory=True,
+    )
+
+
+def _on_simulated_device(name: str, title: str, fresh: bool) -> Scenario:
+    return Scenario(
+        name, title, TRANSFORMER, (OURS, SPEECHBRAIN), fresh=fresh, device=SIMULATED, max_rounds=1
+    )
+
+
+def _tenfold(name: str, title: str, fresh: bool) -> Scenario:
+    # Cold, because few machines can cache the files beside the state.
+    return Scenario(
+        name, title, TENFOLD, (OURS,), fresh=fresh, cold=True, max_rounds=1, bounds_host_memory=True
+    )
+
+
+SCENARIOS = {
+    scenario.name: scenario
+    for scenario in (
+        _main("live", "Reload into a live optimizer", min_speedup=3, fresh=False),
+        _main("fresh", "Resume into a fresh optimizer", min_speedup=1.5, fresh=True),
+        Scenario("cold", "Cold cache, live", TRANSFORMER, cold=True, max_rounds=3, min_speedup=1),
+        _on_simulated_device("device-live", "Simulated device, live", fresh=False),
+        _on_simulated_device("device-fresh", "Simulated device, fresh", fresh=True),
+        Scenario("small-live", "Small tensors, live", SMALL_TENSORS, max_rounds=3, min_speedup=1),
+        Scenario(
+            "small-fresh",
+            "Small tensors, fresh",
+            SMALL_TENSORS,
+            fresh=True,
+            max_rounds=3,
+            min_speedup=1,
+        ),
+        Scenario("wav2vec2-live", "wav2vec2, live", REAL_MODEL, max_rounds=3, min_speedup=1),
+        Scenario(
+            "wav2vec2-fresh", "wav2vec2, fresh", REAL_MODEL, fresh=True, max_rounds=3, min_speedup=1
+        ),
+        Scenario(
+            "cast",
+            "One tensor, float32 to bfloat16",
+            HUGE_TENSOR,
+            (OURS, SPEECHBRAIN),
+            max_rounds=2,
+            bounds_host_memory=True,
+        ),
+        _tenfold("tenfold-live", "Ten times the size, cold, live", fresh=False),
+        _tenfold("tenfold-fresh", "Ten times the size, cold, fresh", fresh=True),
+    )
+}

@@ -1,0 +1,62 @@
+import pytest
+
+from benchmarks.contenders import PEERS
+from benchmarks.devices import SIMULATED
+from benchmarks.results import FLOOR, MIB, OURS, SPEECHBRAIN, Measurement, Outcome, ScenarioResult
+from benchmarks.targets import MET, MISSED, NOT_MEASURED, evaluate
+
+
+def took(seconds, host_peak=0, **more):
+    return Outcome([Measurement(seconds, host_peak, host_kept=0, **more)])
+
+
+def statuses(scenario="live", changes=(), device="cpu", missing=0):
+    """Each target's status, for results that just meet all of them but for `changes`."""
+    outcomes = {name: took(9) for name in PEERS}
+    outcomes |= {OURS: took(3, 64 * MIB), FLOOR: took(2), **dict(changes)}
+    result = ScenarioResult(device, outcomes, missing_bytes=missing)
+    return {verdict.target: verdict.status for verdict in evaluate({scenario: result})}
+
+
+def missed(*args, **kwargs):
+    return [target for target, status in statuses(*args, **kwargs).items() if status == MISSED]
+
+
+def test_results_on_the_limits_meet_every_target():
+    assert list(statuses().values()) == [MET] * 4
+
+
+@pytest.mark.parametrize(
+    ("changes", "target"),
+    [
+        ({SPEECHBRAIN: took(8.9)}, "at least 3x SpeechBrain's speed"),
+        ({"dcp": took(2.9)}, "ahead of every peer"),
+        ({FLOOR: took(1.9)}, "at most 1.5x the floor's time"),
+        ({OURS: took(3, 64 * MIB + 1)}, "host: at most 64 MiB"),
+        ({OURS: took(3, wrong_values=["weight"])}, "lowmem_ckpt restores the state"),
+        ({OURS: Outcome(error="ValueError")}, "lowmem_ckpt restores the state"),
+    ],
+)
+def test_each_miss_is_reported(changes, target):
+    assert missed("live", changes) == [target]
+
+
+def test_the_best_time_counts_and_the_worst_memory():
+    ours = Outcome(took(30, 65 * MIB).rounds + took(3).rounds)
+    assert missed("live", {OURS: ours}) == ["host: at most 64 MiB"]
+
+
+def test_a_fresh_optimizer_is_allowed_its_missing_state():
+    assert not missed("fresh", {OURS: took(3, 164 * MIB)}, missing=100 * MIB)
+    assert missed("fresh", {OURS: took(3, 165 * MIB)}, missing=100 * MIB)
+
+
+@pytest.mark.parametrize(("scenario", "missing"), [("device-live", 0), ("device-fresh", 1000)])
+def test_one_byte_too_many_on_the_device_is_a_miss(scenario, missing):
+    assert not missed(scenario, {OURS: took(3, device_peak=missing)}, SIMULATED, missing)
+    assert missed(scenario, {OURS: took(3, device_peak=missing + 1)}, SIMULATED, missing)
+
+
+def test_a_peer_that_did_not_run_is_not_beaten():
+    found = statuses("live", {"dcp": Outcome(skipped="absent")})
+    assert found["ahead of every peer"] == NOT_MEASURED
