@@ -64,7 +64,7 @@ def _parse_options() -> argparse.Namespace:
     for flag, names in (("--scenarios", list(SCENARIOS)), ("--contenders", list(CONTENDERS))):
         text = f"any of {', '.join(names)} (default: all)"
         add(flag, nargs="+", choices=names, default=names, metavar="NAME", help=text)
-    add("--rounds", type=int, default=5, help="slow scenarios take fewer (default: %(default)s)")
+    add("--rounds", type=int, default=3, help="those about memory take one (default: %(default)s)")
     add("--scale", type=float, default=1.0, help="factor on the size of every model but wav2vec2")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="where the state lives")
     add("--no-plot", dest="plot", action="store_false", help="skip memory.png and its extra runs")

@@ -4,7 +4,6 @@
 """
 
 import itertools
-import mmap
 import os
 import struct
 import zipfile
@@ -17,6 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from zlib_ng import zlib_ng
 
+from benchmarks import host_memory
 from benchmarks.workloads import State
 
 # Still in the last-level cache for the checksum. Slices that fit the core's own cache measured
@@ -100,9 +100,7 @@ class Plan:
         # One mapping for all of it, so that even small tensors lie on huge pages.
         sizes = [record.size + -record.size % _ALIGNMENT for _, _, record in self._missing]
         starts = [0, *itertools.accumulate(sizes)]
-        arena = mmap.mmap(-1, starts.pop(), flags=mmap.MAP_PRIVATE)
-        if Path("/sys/kernel/mm/transparent_hugepage").exists():
-            arena.madvise(mmap.MADV_HUGEPAGE)
+        arena = host_memory.map_huge_pages(starts.pop())
         for (parameter, key, record), start in zip(self._missing, starts, strict=True):
             record.memory = memoryview(arena)[start : start + record.size]
             tensor = torch.frombuffer(record.memory, dtype=record.dtype)

@@ -20,6 +20,23 @@ def count() -> Iterator[SimpleNamespace]:
     used.kept = _field("/proc/self/status", "VmRSS") - used.start
 
 
+def map_huge_pages(size: int) -> mmap.mmap:
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel without transparent huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
+
+
+def wake_free_pages(size: int) -> None:
+    """Touch and free `size` bytes, which the kernel will then hand out first.
+
+    A virtual machine may return idle free pages to its host. Faulting on those is several times
+    slower, which would penalise, at random, every loader that allocates.
+    """
+    with map_huge_pages(size) as mapping:
+        mapping[:: mmap.PAGESIZE] = bytes(len(range(0, size, mmap.PAGESIZE)))
+
+
 def resident(pid: int) -> int:
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
 

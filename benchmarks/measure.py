@@ -10,7 +10,7 @@ import torch
 from benchmarks import devices, host_memory, page_cache, values
 from benchmarks.checkpoint_files import Saved
 from benchmarks.contenders import Contender
-from benchmarks.results import Measurement
+from benchmarks.results import GIB, Measurement
 from benchmarks.scenarios import Scenario
 from benchmarks.workloads import WARM_UP, State
 
@@ -44,6 +44,7 @@ def _timed_load(
         page_cache.chill(saved.folder)
     else:
         page_cache.warm(saved.folder)
+    host_memory.wake_free_pages(min(saved.state_bytes, 2 * GIB, host_memory.available() // 2))
     devices.synchronize(device)
     with host_memory.count() as host, devices.count_memory(device) as on_device:
         started = time.perf_counter()

@@ -10,16 +10,15 @@ import numpy as np
 from benchmarks.results import MIB, Skipped
 
 _TOLERANCE = 0.01
+_WARMING_PASSES = 5
 
 
 def warm(folder: Path) -> None:
-    if cached_share(folder) == 1:
-        return
-    buffer = bytearray(8 * MIB)
-    for path in _files(folder):
-        with path.open("rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
+    # The kernel may reclaim pages even while they are being read, so one pass is not always enough.
+    for _ in range(_WARMING_PASSES):
+        if cached_share(folder) == 1:
+            return
+        _read_all(folder)
     if (share := cached_share(folder)) < 1 - _TOLERANCE:
         raise Skipped(f"the page cache keeps only {share:.0%} of the files")
 
@@ -39,6 +38,14 @@ def evict(folder: Path) -> None:
 
 def cached_share(folder: Path) -> float:
     return float(np.concatenate([_cached_pages(path) for path in _files(folder)]).mean())
+
+
+def _read_all(folder: Path) -> None:
+    buffer = bytearray(8 * MIB)
+    for path in _files(folder):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
 
 
 def _cached_pages(path: Path) -> np.ndarray:

@@ -28,6 +28,10 @@ def draw(result: ScenarioResult, path: Path) -> None:
             markevery=[-1],
             zorder=3 if name == OURS else 2,
         )
+    lowest = min(extra for trace in result.traces.values() for _, extra in trace)
+    if lowest < -result.state_bytes / 10:
+        note = "Below zero: an mmap loader has dropped the old state\nand not yet read the new."
+        axes.text(0.99, 0.03, note, transform=axes.transAxes, ha="right", size=8, color="#555555")
     title = f"Reloading {result.state_bytes / GIB:.2g} GiB of model and AdamW state"
     axes.set_title(title, loc="left", fontweight="bold")
     axes.set_xlabel("seconds (a dot marks the end of the load)")

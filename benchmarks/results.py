@@ -10,6 +10,8 @@ OURS = "lowmem_ckpt"
 SPEECHBRAIN = "speechbrain"
 FLOOR = "floor"
 
+Trace = list[tuple[float, int]]  # seconds since the load started, and extra host bytes
+
 
 class Skipped(Exception):
     """This machine cannot make the measurement. The message says why."""
@@ -68,8 +70,7 @@ class ScenarioResult:
     state_bytes: int = 0
     tensor_count: int = 0
     missing_bytes: int = 0  # the moments that a fresh optimizer lacks
-    # For each contender, pairs of seconds since the start and extra host bytes.
-    traces: dict[str, list[tuple[float, int]]] = field(default_factory=dict)
+    traces: dict[str, Trace] = field(default_factory=dict)
 
     def valid(self, contender: str) -> Outcome | None:
         outcome = self.outcomes.get(contender)

@@ -23,9 +23,13 @@ from benchmarks.results import (
     Outcome,
     ScenarioResult,
     Skipped,
+    Trace,
 )
 from benchmarks.scenarios import Scenario
 from benchmarks.workloads import WARM_UP, Workload
+
+_TRACE_ATTEMPTS = 3
+_TRACE_SLACK = 1.5
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,8 @@ class _Runner:
             for name in names:
                 if name != FLOOR and result.valid(name):
                     with self._noting_problems(scenario, name, result):
-                        result.traces[name] = self._trace(scenario, name, device)
+                        best = result.outcomes[name].seconds
+                        result.traces[name] = self._typical_trace(scenario, name, device, best)
         return result
 
     def _files(self, workload: Workload, name: str) -> Saved:
@@ -118,7 +123,16 @@ class _Runner:
         # CUDA does not survive a fork, and an import may already have started it.
         return isolation.call(measure, fork=device != "cuda", samples=samples)
 
-    def _trace(self, scenario: Scenario, name: str, device: str) -> list[tuple[float, int]]:
+    def _typical_trace(self, scenario: Scenario, name: str, device: str, seconds: float) -> Trace:
+        """Retry a trace that took far longer than `seconds`, or the plot would belie the table."""
+        traces = []
+        for _ in range(_TRACE_ATTEMPTS):
+            traces.append(self._trace(scenario, name, device))
+            if traces[-1][-1][0] <= _TRACE_SLACK * seconds:
+                break
+        return min(traces, key=lambda trace: trace[-1][0])
+
+    def _trace(self, scenario: Scenario, name: str, device: str) -> Trace:
         """Extra host memory over time, in a run of its own: sampling would disturb the timing."""
         samples: list[tuple[float, int]] = []
         load = self._measure(scenario, name, device, samples)
