@@ -1,0 +1,1 @@
+"""Byte ranges to tensors, on threads, under a budget, with CRC32."""

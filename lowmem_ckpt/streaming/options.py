@@ -1,0 +1,46 @@
+"""The settings of a stream."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+DEFAULT_BUFFER_SIZE = "32MiB"
+
+_PREFIXES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+# Beyond this, memory bandwidth is the limit and threads only compete for the GIL.
+_MAX_THREADS = 8
+
+
+def parse_size(size: int | float | str) -> int:
+    """Return a positive number of bytes.
+
+    >>> parse_size("32MiB"), parse_size("1.5 kB"), parse_size(4096)
+    (33554432, 1500, 4096)
+    """
+    nbytes = 0
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
+        number, prefix, binary = match.groups("")
+        nbytes = int(float(number) * (1024 if binary else 1000) ** _PREFIXES[prefix.lower()])
+    elif type(size) is int or (isinstance(size, float) and size.is_integer()):
+        nbytes = int(size)
+    if nbytes <= 0:
+        raise ValueError(
+            f'buffer_size must be a positive number of bytes or a size like "32MiB", not {size!r}'
+        )
+    return nbytes
+
+
+def thread_count() -> int:
+    """One thread for each core that this process may use, and two to overlap waiting."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(2, min(cores or 1, _MAX_THREADS))
+
+
+@dataclass(frozen=True)
+class StreamOptions:
+    buffer_size: int = parse_size(DEFAULT_BUFFER_SIZE)
+    verify: bool = True
+    # Called with the number of bytes read since the last call.
+    on_progress: Callable[[int], object] = lambda nbytes: None

@@ -1,0 +1,221 @@
+"""Fills tensors from one file. Threads read and checksum; the caller's thread copies."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
+
+import torch
+from zlib_ng import zlib_ng
+
+from lowmem_ckpt.streaming.memory import allocate, raw_bytes
+from lowmem_ckpt.streaming.options import StreamOptions, thread_count
+from lowmem_ckpt.streaming.plan import ALIGNMENT, Batch, Copy, Piece, blocks, plan_batches
+from lowmem_ckpt.streaming.source import Inflater, Source
+from lowmem_ckpt.streaming.staging import Buffer, Staging
+from lowmem_ckpt.streaming.stored import DamagedRecordError, Record, StoredTensor, span
+
+# One read is this long, so that the checksum finds its bytes still in the core's cache.
+_SLICE = 256 * 1024
+# Larger buffers fall out of the shared cache and gain nothing.
+_MAX_BUFFER = 4 * 1024 * 1024
+# Records that only a header separates are read in one call.
+_MAX_GAP = 512
+
+
+class Reader:
+    """Needs `options.buffer_size` of host memory during a call, and none between calls."""
+
+    def __init__(self, source: Source, options: StreamOptions) -> None:
+        self._source = source
+        self._options = options
+        self._verified: set[Record] = set()
+        # How far each record has been read, and the checksum up to there.
+        self._running_crcs: dict[Record, tuple[int, int]] = {}
+        self._inflater: Inflater | None = None
+
+    def fill(self, copies: Iterable[Copy]) -> None:
+        """Act as `target.copy_(stored)` on each pair in turn. The shapes must be equal."""
+        for wave in _waves(copies):
+            work: dict[Record, list[Copy]] = {}
+            for copy in wave:
+                work.setdefault(copy[0].record, []).append(copy)
+            self._run(work, {target.device for _, target in wave})
+
+    def load(self, stored: StoredTensor) -> torch.Tensor:
+        """Read one tensor to the CPU, with the strides that it was saved with."""
+        shape = (stored.span,)
+        flat = allocate(shape, (1,), stored.dtype, "cpu")
+        run = StoredTensor(stored.record, stored.dtype, shape, (1,), stored.offset, stored.swapped)
+        self.fill([(run, flat)])
+        return flat.set_(flat.untyped_storage(), 0, stored.shape, stored.stride)
+
+    def verify(self, records: Iterable[Record]) -> None:
+        """Check those of `records` that no read has checked yet."""
+        self._run({record: [] for record in records if self._is_unchecked(record)}, set())
+
+    def _run(self, work: dict[Record, list[Copy]], devices: set[torch.device]) -> None:
+        if not work:
+            return
+        # A deflated record can only be read in order.
+        threads = 1 if any(r.deflated_size is not None for r in work) else thread_count()
+        count, size = _share_budget(self._options.buffer_size, threads)
+        size = min(size, sum(record.size + ALIGNMENT for record in work) // ALIGNMENT * ALIGNMENT)
+        staging = Staging(count, size, devices)
+        batches = plan_batches(work, size, self._must_read_whole)
+        first = list(islice(batches, 2))
+        try:
+            if len(first) == 1:  # Not worth starting a thread.
+                buffer = staging.take() if first[0].buffer_size else None
+                self._read(first[0], buffer)
+                self._deliver(first[0], buffer, staging)
+            elif first:
+                self._run_on_threads(chain(first, batches), staging, threads)
+        finally:
+            self._inflater = None
+            self._running_crcs.clear()
+            staging.finish()
+
+    def _run_on_threads(self, batches: Iterator[Batch], staging: Staging, threads: int) -> None:
+        pending: deque[tuple[Future[None], Batch, Buffer | None]] = deque()
+
+        def deliver_oldest() -> None:
+            future, batch, buffer = pending.popleft()
+            future.result()
+            self._deliver(batch, buffer, staging)
+
+        pool = ThreadPoolExecutor(threads, thread_name_prefix="lowmem_ckpt")
+        try:
+            for batch in batches:
+                buffer = None
+                while batch.buffer_size and not (buffer := staging.take()):
+                    deliver_oldest()
+                pending.append((pool.submit(self._read, batch, buffer), batch, buffer))
+            while pending:
+                deliver_oldest()
+        finally:
+            # No thread may write to a tensor after we have returned or raised.
+            pool.shutdown(cancel_futures=True)
+
+    def _read(self, batch: Batch, buffer: Buffer | None) -> None:
+        """Read the pieces of a batch, and note the checksum of each."""
+        space = memoryview(b"")
+        if buffer:
+            buffer.wait()
+            space = raw_bytes(buffer.data)
+        for group in _neighbours(batch.pieces, space):
+            self._read_neighbours(group)
+            if self._options.verify:
+                for piece, _, view in group:
+                    piece.crc = zlib_ng.crc32(view, piece.crc)
+
+    def _read_neighbours(self, group: list[tuple[Piece, int, memoryview]]) -> None:
+        piece, start, view = group[0]
+        if piece.record.deflated_size is not None:
+            if start == piece.record.offset or self._inflater is None:
+                self._inflater = Inflater(self._source, piece.record)
+            self._inflater.read_into(view)
+            return
+        views, end = [view], start + len(view)
+        for _, offset, view in group[1:]:
+            views += (memoryview(bytearray(offset - end)), view)
+            end = offset + len(view)
+        if self._source.read_into(views, start, end - start) < end - start:
+            raise DamagedRecordError(group[-1][0].record, "is cut short")
+
+    def _deliver(self, batch: Batch, buffer: Buffer | None, staging: Staging) -> None:
+        for piece in batch.pieces:
+            self._check(piece)
+            if buffer and piece.copies:
+                data = buffer.data[piece.buffer_offset :]
+                for copy in piece.copies:
+                    for target, values in blocks(piece, data, *copy):
+                        staging.copy(target, values)
+        if buffer:
+            staging.give_back(buffer)
+        self._options.on_progress(batch.size)
+
+    def _is_unchecked(self, record: Record) -> bool:
+        return self._options.verify and record.crc is not None and record not in self._verified
+
+    def _must_read_whole(self, record: Record) -> bool:
+        return self._is_unchecked(record) or record.deflated_size is not None
+
+    def _check(self, piece: Piece) -> None:
+        record, crc = piece.record, piece.crc
+        if record.crc is None or not self._options.verify:
+            return
+        if piece.start:
+            end, crc_so_far = self._running_crcs.pop(record, (0, 0))
+            if end != piece.start:  # Only a part is read again of a record that has passed.
+                return
+            crc = zlib_ng.crc32_combine(crc_so_far, crc, piece.size)
+        if piece.start + piece.size < record.size:
+            self._running_crcs[record] = (piece.start + piece.size, crc)
+        elif crc == record.crc:
+            self._verified.add(record)
+        else:
+            raise DamagedRecordError(record, "fails its CRC32 checksum")
+
+
+def _share_budget(budget: int, threads: int) -> tuple[int, int]:
+    """Return how many buffers to use and their size: two for each thread, and one for casts."""
+    count = 2 * threads
+    size = min(budget // (count + 1), _MAX_BUFFER)
+    # torch rounds pinned allocations up to a power of two.
+    return count, max(ALIGNMENT, 1 << size.bit_length() >> 1)
+
+
+def _neighbours(
+    pieces: list[Piece], space: memoryview
+) -> Iterator[list[tuple[Piece, int, memoryview]]]:
+    """Cut pieces into slices with their file offsets, grouped into what one call can read."""
+    group: list[tuple[Piece, int, memoryview]] = []
+    limit = end = 0
+    for piece in pieces:
+        memory = piece.memory
+        if memory is None:
+            memory = space[piece.buffer_offset : piece.buffer_offset + piece.size]
+        joinable = piece.record.deflated_size is None
+        for start in range(0, piece.size, _SLICE):
+            view = memory[start : start + _SLICE]
+            offset = piece.record.offset + piece.start + start
+            if group and not (joinable and 0 <= offset - end <= _MAX_GAP and offset < limit):
+                yield group
+                group = []
+            if not group:
+                limit = offset + _SLICE if joinable else 0
+            group.append((piece, offset, view))
+            end = offset + len(view)
+    if group:
+        yield group
+
+
+def _waves(copies: Iterable[Copy]) -> list[list[Copy]]:
+    """Split copies into groups that may run at once, as they write to separate memory."""
+    # Tied weights name one tensor twice. As in torch, the last value wins.
+    latest: dict[object, tuple[Copy, int, int]] = {}
+    for copy in copies:
+        target = copy[1]
+        if not target.numel():
+            continue
+        stride = target.stride()
+        start = target.data_ptr()
+        # Some devices have no addresses.
+        key = (start, target.dtype, copy[0].shape, stride, target.device) if start else id(target)
+        latest.pop(key, None)
+        end = start and start + span(copy[0].shape, stride) * target.itemsize
+        latest[key] = (copy, start, end)
+
+    overlapping: set[int] = set()
+    reach, furthest = 0, None
+    for copy, start, end in sorted(latest.values(), key=lambda entry: entry[1]):
+        if start < reach:
+            overlapping.update((id(copy), id(furthest)))
+        if end > reach:
+            reach, furthest = end, copy
+    ordered = [copy for copy, _, _ in latest.values()]
+    return [
+        [copy for copy in ordered if id(copy) not in overlapping],
+        *([copy] for copy in ordered if id(copy) in overlapping),
+    ]

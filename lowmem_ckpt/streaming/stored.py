@@ -1,0 +1,87 @@
+"""Where a tensor lies in a file, as plain data."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from lowmem_ckpt.errors import DamagedCheckpointError
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    """A run of bytes with one checksum. Several tensors may be views of it."""
+
+    name: str
+    offset: int
+    size: int
+    crc: int | None = None
+    # The length in the file, if the bytes are deflated.
+    deflated_size: int | None = None
+
+
+class DamagedRecordError(DamagedCheckpointError):
+    """Raised without context; the layer that knows the file and the key words it for users."""
+
+    def __init__(self, record: Record, cause: str) -> None:
+        super().__init__(f"record {record.name!r} {cause}")
+        self.record = record
+        self.cause = cause
+
+
+@dataclass(slots=True, eq=False)
+class StoredTensor:
+    """A strided view of a record. `offset` and `stride` count elements."""
+
+    record: Record
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int = 0
+    # The byte order is not this machine's.
+    swapped: bool = False
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        return span(self.shape, self.stride)
+
+
+def span(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """Count the elements from a view's first to its last, gaps included."""
+    total = 1
+    for size, step in zip(shape, stride, strict=True):
+        if size == 0:
+            return 0
+        total += (size - 1) * step
+    return total
+
+
+def contiguous_stride(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(max(1, math.prod(shape[dim + 1 :])) for dim in range(len(shape)))
+
+
+def dense_run(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """Count the elements that a view's innermost dimensions cover without gap or overlap."""
+    run = 1
+    for step, size in sorted(zip(stride, shape, strict=True)):
+        if size != 1:
+            if step != run:
+                break
+            run *= size
+    return run
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements fill one run of memory, in whichever order of dimensions."""
+    return tensor.is_contiguous() or dense_run(tensor.shape, tensor.stride()) == tensor.numel()
+
+
+def same_layout(shape: Sequence[int], stride: Sequence[int], other: Sequence[int]) -> bool:
+    return stride == other or all(
+        size == 1 or a == b for size, a, b in zip(shape, stride, other, strict=True)
+    )

@@ -1,0 +1,86 @@
+"""Every use of a private torch interface. `tests/test_torch_private.py` pins each of them."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import _weights_only_unpickler
+
+T = TypeVar("T", bound=torch.Tensor)
+
+# What torch.no_grad() calls. A TorchFunctionMode sees it as an operation.
+set_grad_enabled = torch._C._set_grad_enabled
+# A context in which no TorchFunctionMode sees our own operations.
+outside_modes = torch._C.DisableTorchFunction
+
+
+def default_safe_globals() -> Mapping[str, Any]:
+    """What `torch.load(weights_only=True)` lets a file refer to, by name."""
+    return _weights_only_unpickler._get_allowed_globals()
+
+
+def typed_storage(values: torch.Tensor, dtype: torch.dtype) -> Any:
+    """The storage object that torch's rebuild functions expect."""
+    return torch.TypedStorage(wrap_storage=values.untyped_storage(), dtype=dtype, _internal=True)
+
+
+def validate_rebuilt_sparse_tensors() -> None:
+    """Check the indices of the sparse tensors just rebuilt, and make torch forget them."""
+    with torch.sparse.check_sparse_tensor_invariants(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch._utils._validate_loaded_sparse_tensors()
+
+
+def tensor_without_data(
+    cls: type[T], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> T:
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Unlike `named_children`, this lists a shared module under each of its names."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def is_child_set_to_none(module: torch.nn.Module, name: str) -> bool:
+    return (name, None) in module._modules.items()
+
+
+def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and persistent buffers that a module itself loads."""
+    skipped = module._non_persistent_buffers_set
+    tensors = [*module._parameters.items(), *module._buffers.items()]
+    return {name: tensor for name, tensor in tensors if tensor is not None and name not in skipped}
+
+
+def module_loader(module: torch.nn.Module) -> Callable[..., None]:
+    """The method that loads a module's own tensors."""
+    return module._load_from_state_dict
+
+
+def module_pre_hooks(module: torch.nn.Module) -> list[Callable[..., None]]:
+    hooks = module._load_state_dict_pre_hooks.values()
+    return [getattr(hook, "hook", hook) for hook in hooks]
+
+
+def has_module_post_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._load_state_dict_post_hooks)
+
+
+def has_optimizer_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None))
+
+
+def get_metadata(state_dict: Mapping[str, Any]) -> Any:
+    """The versions of the submodules, which `state_dict()` attaches to its result."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_metadata(state_dict: Any, metadata: Any) -> None:
+    state_dict._metadata = metadata
+
+
+def is_marked_as_parameter(tensor: torch.Tensor) -> bool:
+    """`Parameter(subclass_instance)` only sets a flag."""
+    return getattr(tensor, "_is_param", False)
