@@ -1,0 +1,17 @@
+"""What a file may ask of the parser. The largest public models use a fraction of each."""
+
+from lowmem_ckpt.errors import UnsafeCheckpointError
+
+# The pickle, and the zip directory. Tensor data has no limit.
+MAX_INDEX_BYTES = 64 * 1024 * 1024
+MAX_TENSORS = 250_000
+MAX_NESTING = 100
+# Pickle instructions, and values with every shared reference counted in full.
+MAX_VALUES = 10_000_000
+
+
+def beyond(what: str, limit: int) -> UnsafeCheckpointError:
+    return UnsafeCheckpointError(
+        f"it has more than {limit:,} {what}, which is the limit. If it is a real checkpoint, "
+        "split the object into several recoverables, or give it a load hook of its own."
+    )

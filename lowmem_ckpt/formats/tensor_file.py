@@ -1,0 +1,154 @@
+"""An open checkpoint file: its index, and reads whose errors name the file and the key."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from lowmem_ckpt import torch_private
+from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError, UnsafeCheckpointError
+from lowmem_ckpt.formats import archive, torch_layouts, tree
+from lowmem_ckpt.streaming.options import StreamOptions
+from lowmem_ckpt.streaming.plan import Copy
+from lowmem_ckpt.streaming.reader import Reader
+from lowmem_ckpt.streaming.source import Source
+from lowmem_ckpt.streaming.stored import DamagedRecordError, StoredTensor
+
+logger = logging.getLogger(__name__)
+
+Path = str | os.PathLike[str]
+
+
+def damaged(path: Path, cause: object) -> DamagedCheckpointError:
+    return DamagedCheckpointError(
+        f"{path} is damaged: {cause}. Restore it from a copy, or load another checkpoint."
+    )
+
+
+def unsafe(path: Path, cause: object) -> UnsafeCheckpointError:
+    return UnsafeCheckpointError(f"{path} was refused: {cause}")
+
+
+@contextlib.contextmanager
+def _naming(path: Path, index: Any = None) -> Iterator[None]:
+    try:
+        yield
+    except DamagedRecordError as error:
+        key = next(tree.keys_of(error.record, index), None)
+        raise damaged(path, f"the data of {key!r} {error.cause}" if key else error) from None
+    except DamagedCheckpointError as error:
+        raise damaged(path, error) from None
+    except UnsafeCheckpointError as error:
+        raise unsafe(path, error) from None
+
+
+class TensorFile:
+    """A file that `torch.save` wrote. Opening it reads no tensor data and runs no code."""
+
+    def __init__(self, path: Path, options: StreamOptions) -> None:
+        self.path = path
+        self._source = Source(path)
+        try:
+            with _naming(path):
+                contents = torch_layouts.read_contents(self._source, options.verify)
+        except BaseException:
+            self._source.close()
+            raise
+        self.index = contents.index
+        self._records = contents.records
+        self._reader = Reader(self._source, options)
+        if not torch_layouts.is_zip(self._source):
+            logger.info("%s is in torch's pre-1.6 format, which has no checksums.", path)
+
+    def close(self) -> None:
+        self._source.close()
+        self.index = None
+
+    def fill(self, copies: Iterable[Copy]) -> None:
+        """Stream into existing tensors, within the buffer size."""
+        with _naming(self.path, self.index):
+            self._reader.fill(copies)
+
+    def verify(self) -> None:
+        """Check all data that no read has checked yet."""
+        with _naming(self.path, self.index):
+            self._reader.verify(self._records)
+
+    def load(self, node: Any) -> Any:
+        """Make a part of the index real, on the CPU."""
+        done: dict[int, Any] = {}
+        with _naming(self.path, self.index):
+            return tree.substitute(node, _Builder(self._reader, done), done)
+
+
+class _Builder:
+    def __init__(self, reader: Reader, done: dict[int, Any]) -> None:
+        self._reader = reader
+        self._done = done
+
+    def __call__(self, node: StoredTensor | tree.StoredStorage | tree.Call) -> Any:
+        if isinstance(node, StoredTensor):
+            return self._reader.load(node)
+        if isinstance(node, tree.StoredStorage):
+            return _storage(self._reader, node)
+        parts = (node.args, node.state, node.appended, node.assigned)
+        try:
+            return _make(node, *tree.substitute(parts, self, self._done))
+        except (CheckpointError, MemoryError, OSError):
+            raise
+        except Exception as error:
+            name = getattr(node.function, "__qualname__", node.function)
+            raise DamagedCheckpointError(f"{name} rejects what it holds ({error})") from error
+
+
+def _storage(reader: Reader, storage: tree.StoredStorage) -> Any:
+    stored = storage.as_tensor()
+    # Quantized dtypes cannot be copied as such, so read integers of their width.
+    if "qint" in str(stored.dtype) or "quint" in str(stored.dtype):
+        stored.dtype = torch.uint8 if stored.dtype.itemsize == 1 else torch.int32
+    return torch_private.typed_storage(reader.load(stored), storage.dtype)
+
+
+def _make(
+    call: tree.Call, args: tuple[Any, ...], state: Any, appended: list[Any], assigned: list[Any]
+) -> Any:
+    """Do what the pickle protocol does with a reduced object."""
+    function: Any = call.function
+    made = function.__new__(function, *args) if call.is_new else function(*args)
+    if isinstance(made, torch.Tensor) and made.layout != torch.strided:
+        torch_private.validate_rebuilt_sparse_tensors()
+    for item in appended:
+        made.append(item)
+    for key, value in zip(assigned[::2], assigned[1::2], strict=True):
+        made[key] = value
+    if state is None:
+        return made
+    if isinstance(made, type) or made is function:
+        raise TypeError("a class cannot be changed")
+    if hasattr(made, "__setstate__"):
+        made.__setstate__(state)
+        return made
+    attributes, slots = state if isinstance(state, tuple) else (state, None)
+    if attributes:
+        vars(made).update(attributes)
+    for name, value in (slots or {}).items():
+        setattr(made, name, value)
+    return made
+
+
+def verify_if_zip(path: Path, options: StreamOptions) -> None:
+    """Check a file of unknown format, as far as it has checksums of its own."""
+    with contextlib.closing(Source(path)) as source, _naming(path):
+        try:
+            records = archive.read_records(source, limited=False)
+        except DamagedCheckpointError as error:
+            is_foreign = isinstance(error, archive.UnsupportedZipError)
+            if torch_layouts.starts_with_index(source) or (
+                torch_layouts.is_zip(source) and not is_foreign
+            ):
+                raise
+            return
+        Reader(source, options).verify(records.values())

@@ -1,0 +1,130 @@
+"""An index is the saved object with a description in place of each tensor.
+
+It holds plain containers and values, `StoredTensor`s, and a `Call` for anything else.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lowmem_ckpt.formats import limits
+from lowmem_ckpt.streaming.stored import Record, StoredTensor
+
+_DICTS = (dict, OrderedDict, Counter)
+_SEQUENCES = (list, tuple, set, frozenset)
+
+
+@dataclass(slots=True, eq=False)
+class StoredStorage:
+    """A whole record, as elements of one dtype."""
+
+    record: Record
+    dtype: torch.dtype
+    swapped: bool
+
+    def as_tensor(self) -> StoredTensor:
+        shape = (self.record.size // self.dtype.itemsize,)
+        return StoredTensor(self.record, self.dtype, shape, (1,), 0, self.swapped)
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """An object that a trusted callable makes, such as a sparse tensor. It is made on demand."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    # Make it with `function.__new__` alone.
+    is_new: bool = False
+    state: Any = None
+    appended: list[Any] = field(default_factory=list)
+    assigned: list[Any] = field(default_factory=list)  # keys and values in turn
+    # The data, if the call only dresses a dense tensor up, as for a Parameter.
+    tensor: StoredTensor | None = None
+
+
+def as_stored_tensor(value: Any) -> StoredTensor | None:
+    """Return where `value` can be streamed from, if it is a dense tensor."""
+    if type(value) is StoredTensor:
+        return value
+    return value.tensor if type(value) is Call else None
+
+
+def _parts(value: Any) -> list[Any] | None:
+    kind = type(value)
+    if kind in _DICTS:
+        return [*value, *value.values(), *getattr(value, "__dict__", {}).values()]
+    if kind in _SEQUENCES:
+        return list(value)
+    if kind is Call:
+        return [*value.args, value.state, *value.appended, *value.assigned]
+    return None
+
+
+_NESTED = frozenset((*_DICTS, *_SEQUENCES, Call))
+
+
+def count_values(value: Any) -> int:
+    """Count what a full walk would visit, and refuse what no walk would get through.
+
+    A cycle is endless nesting, and a few shared references can stand for billions of values.
+    """
+    return _measure(value, 0, {})[0] if type(value) in _NESTED else 1
+
+
+def _measure(value: Any, depth: int, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
+    """Return the number of values in a container, and the number of its levels."""
+    if id(value) not in known and depth < limits.MAX_NESTING:
+        parts = _parts(value) or []
+        count, levels = 1 + len(parts), 0
+        for part in parts:
+            if type(part) in _NESTED:
+                part_count, part_levels = _measure(part, depth + 1, known)
+                count += part_count - 1
+                levels = max(levels, part_levels)
+        known[id(value)] = count, levels + 1
+    count, levels = known.get(id(value), (0, 1))
+    if depth + levels > limits.MAX_NESTING:
+        raise limits.beyond("levels of nesting", limits.MAX_NESTING)
+    if count > limits.MAX_VALUES:
+        raise limits.beyond("values", limits.MAX_VALUES)
+    return count, levels
+
+
+def substitute(value: Any, replace: Callable[[Any], Any], done: dict[int, Any]) -> Any:
+    """Copy the containers of an index, with `replace(node)` for each tensor, storage and call.
+
+    `done` maps the ids of nodes to their results, so that what was shared stays shared.
+    """
+    kind = type(value)
+    if kind not in _NESTED and kind is not StoredTensor and kind is not StoredStorage:
+        return value
+    if id(value) not in done:
+        if kind in _DICTS:
+            result: Any = kind()
+            for key, item in value.items():
+                result[substitute(key, replace, done)] = substitute(item, replace, done)
+            for name, item in getattr(value, "__dict__", {}).items():
+                vars(result)[name] = substitute(item, replace, done)
+        elif kind in _SEQUENCES:
+            result = kind([substitute(item, replace, done) for item in value])
+        else:
+            result = replace(value)
+        # Holding the node keeps its id from being reused.
+        done[id(value)] = (value, result)
+    return done[id(value)][1]
+
+
+def keys_of(record: Record, value: Any, path: str = "") -> Iterator[str]:
+    """Yield the paths, like `state.3.exp_avg`, of the tensors that lie in `record`."""
+    if type(value) in (StoredTensor, StoredStorage):
+        if value.record is record:
+            yield path
+    elif type(value) in (*_DICTS, list, tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from keys_of(record, item, f"{path}.{key}" if path else str(key))
+    else:
+        for part in _parts(value) or ():
+            yield from keys_of(record, part, path)
