@@ -1,0 +1,20 @@
+"""Calling an object's `load_state_dict`."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+
+def has_own_loader(obj: Any, base: Any) -> bool:
+    """Whether `obj` overrides `load_state_dict`, and so decides for itself what fits."""
+    return getattr(obj.load_state_dict, "__func__", None) is not base.load_state_dict
+
+
+def load_strictly(obj: Any, state_dict: Mapping[str, Any]) -> None:
+    """Pass `strict=True` where it is understood, as SpeechBrain does, but never load twice."""
+    try:
+        inspect.signature(obj.load_state_dict).bind(state_dict, strict=True)
+    except (TypeError, ValueError):
+        obj.load_state_dict(state_dict)
+    else:
+        obj.load_state_dict(state_dict, strict=True)

@@ -1,0 +1,50 @@
+"""How a file that does not fit is reported."""
+
+from typing import Any
+
+from lowmem_ckpt.errors import CheckpointMismatchError
+from lowmem_ckpt.formats.tensor_file import Path, TensorFile
+from lowmem_ckpt.formats.tree import Call, as_stored_tensor
+
+_SHOWN = 5
+# How torch's own reports start, for a module and for an optimizer.
+_TORCH_COMPLAINTS = ("Error(s) in loading state_dict", "loaded state dict")
+
+
+def mismatch(path: Path, name: str, problems: list[str]) -> CheckpointMismatchError:
+    lines = [f"  {printable(problem)}" for problem in problems[:_SHOWN]]
+    if len(problems) > _SHOWN:
+        lines.append(f"  (and {len(problems) - _SHOWN} more)")
+    return CheckpointMismatchError(
+        "\n".join(
+            [
+                f'{path} does not fit "{name}":',
+                *lines,
+                "Build it as it was when it was saved, or load the others by naming them in "
+                "`only=`.",
+            ]
+        )
+    )
+
+
+def is_torch_complaint(error: Exception) -> bool:
+    """Whether `load_state_dict` raised this over names or shapes."""
+    return str(error).startswith(_TORCH_COMPLAINTS)
+
+
+def as_mismatch(path: Path, name: str, complaint: Exception) -> CheckpointMismatchError:
+    heading, *details = str(complaint).splitlines()
+    return mismatch(path, name, [line.strip() for line in details or [heading]])
+
+
+def printable(text: str) -> str:
+    """Keys come from the file, and must not reach a terminal as control codes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def describe_tensor(file: TensorFile, value: Any) -> Any:
+    """Return something with the value's `shape`, or None if it is no tensor."""
+    if stored := as_stored_tensor(value):
+        return stored
+    made = file.load(value) if type(value) is Call else None
+    return made if hasattr(made, "shape") else None

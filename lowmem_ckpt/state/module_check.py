@@ -1,0 +1,124 @@
+"""Finds what `Module.load_state_dict` would object to, without changing the module.
+
+A user's load hook may rename or resize anything below it, and cannot be tried out. Nothing is
+reported there. What the hooks of torch's and SpeechBrain's common layers do is known.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from lowmem_ckpt import torch_private
+from lowmem_ckpt.formats.tensor_file import TensorFile
+from lowmem_ckpt.state.mismatch import describe_tensor
+
+EXTRA_STATE = "_extra_state"
+
+_BATCH_NORM = "torch.nn.modules.batchnorm"
+_WEIGHT_NORM = "torch.nn.utils.parametrizations"
+_OLD_SPECTRAL_NORM = "torch.nn.utils.spectral_norm"
+# Where the hooks and overrides come from that accept no shape but the live one.
+_KNOWN_SOURCES = {
+    _BATCH_NORM,
+    _WEIGHT_NORM,
+    _OLD_SPECTRAL_NORM,
+    "torch.nn.modules.instancenorm",
+    "torch.nn.modules.lazy",
+    "torch.nn.modules.module",
+    "speechbrain.lobes.models.transformer.Transformer",
+}
+
+
+def find_problems(file: TensorFile, module: torch.nn.Module, saved: Mapping[str, Any]) -> list[str]:
+    check = _Check(file, torch_private.get_metadata(saved) or {})
+    return list(check.problems(module, "", dict(saved), names_matter=True))
+
+
+def _source(function: Any) -> str | None:
+    return getattr(function, "__module__", None)
+
+
+class _Check:
+    def __init__(self, file: TensorFile, metadata: Mapping[str, Any]) -> None:
+        self._file = file
+        self._metadata = metadata
+
+    def problems(
+        self, module: torch.nn.Module, prefix: str, saved: dict[str, Any], names_matter: bool
+    ) -> Iterator[str]:
+        """`saved` holds the keys below `prefix`, without it."""
+        hooks = [torch_private.module_loader(module), *torch_private.module_pre_hooks(module)]
+        sources = {_source(hook) for hook in hooks}
+        if not sources <= _KNOWN_SOURCES:
+            return
+        # A post-hook can excuse missing and unexpected keys, but not a shape.
+        names_matter = names_matter and not torch_private.has_module_post_hooks(module)
+        live = torch_private.own_tensors(module)
+        optional = self._apply_known_hooks(sources, prefix, saved, live)
+
+        below: dict[str, dict[str, Any]] = {}
+        children = torch_private.children(module)
+        expected = dict.fromkeys(live)
+        if type(module).set_extra_state is not torch.nn.Module.set_extra_state:
+            expected[EXTRA_STATE] = None
+        for key, value in saved.items():
+            head, _, rest = key.partition(".")
+            if key in live:
+                if problem := self._compare(value, live[key]):
+                    yield f"{prefix}{key} {problem}"
+            elif rest and head in children:
+                below.setdefault(head, {})[rest] = value
+            elif rest and torch_private.is_child_set_to_none(module, head):
+                continue  # torch ignores these.
+            elif names_matter and key not in expected and key not in optional:
+                yield f"{prefix}{key} is in the file but not in the model"
+        for key in expected:
+            if names_matter and key not in saved and key not in optional:
+                yield f"{prefix}{key} is in the model but not in the file"
+        for name, child in children.items():
+            yield from self.problems(child, f"{prefix}{name}.", below.get(name, {}), names_matter)
+
+    def _apply_known_hooks(
+        self, sources: set[str | None], prefix: str, saved: dict[str, Any], live: Mapping[str, Any]
+    ) -> set[str]:
+        """Rename keys as the hooks will, and return those that may be there or not."""
+        optional = set()
+        versions = self._metadata.get(prefix[:-1], {})
+        if _BATCH_NORM in sources and (versions.get("version") or 0) < 2:
+            optional.add("num_batches_tracked")
+        if _WEIGHT_NORM in sources:
+            for name in [key[:-2] for key in saved if key.endswith("_g") and "." not in key]:
+                if f"{name}_v" in saved and f"{name}_v" not in live:
+                    saved[f"parametrizations.{name}.original0"] = saved.pop(f"{name}_g")
+                    saved[f"parametrizations.{name}.original1"] = saved.pop(f"{name}_v")
+        if _OLD_SPECTRAL_NORM in sources and "spectral_norm" not in versions:
+            for name in [key.removesuffix("_orig") for key in live if key.endswith("_orig")]:
+                optional |= {name, f"{name}_v"} if name in saved else set()
+        return optional
+
+    def _compare(self, value: Any, live: torch.Tensor) -> str | None:
+        saved = describe_tensor(self._file, value)
+        if saved is None:
+            return "is no tensor in the file"
+        if isinstance(saved, torch.Tensor) and is_lazy(saved):
+            return None if is_lazy(live) else "was saved before it had a shape"
+        if is_lazy(live):
+            return None
+        # Before torch 0.4 a scalar was saved with one dimension.
+        if saved.shape != live.shape and not (saved.shape == (1,) and live.dim() == 0):
+            return f"is {list(saved.shape)} in the file and {list(live.shape)} in the model"
+        if _kind(saved) != _kind(live):
+            return f"is {_kind(saved)} in the file and {_kind(live)} in the model"
+        return None
+
+
+def _kind(tensor: Any) -> str:
+    if not isinstance(tensor, torch.Tensor):
+        return "dense"
+    if tensor.is_meta:
+        return "without data (on the meta device)"
+    if tensor.is_quantized:
+        return "quantized"
+    return "dense" if tensor.layout == torch.strided else str(tensor.layout).removeprefix("torch.")
