@@ -1,0 +1,9 @@
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
