@@ -48,7 +48,9 @@ def read_records(source: Source, limited: bool = True) -> dict[str, Record]:
 def first_name(source: Source) -> bytes:
     """Return what would be the name of the first record, if this is a zip."""
     header = source.read(0, _LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size, b"\0")
-    return bytes(source.read(_LOCAL_HEADER.size, _LOCAL_HEADER.unpack(header)[1]))
+    length = _LOCAL_HEADER.unpack(header)[1]
+    # Two characters of text make a much larger number.
+    return bytes(source.read(_LOCAL_HEADER.size, length)) if length < 1024 else b""
 
 
 def read_whole(source: Source, record: Record, verify: bool) -> bytes:

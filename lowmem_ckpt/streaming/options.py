@@ -43,4 +43,4 @@ class StreamOptions:
     buffer_size: int = parse_size(DEFAULT_BUFFER_SIZE)
     verify: bool = True
     # Called with the number of bytes read since the last call.
-    on_progress: Callable[[int], object] = lambda nbytes: None
+    on_progress: Callable[[int], object] | None = None

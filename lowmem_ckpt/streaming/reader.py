@@ -133,7 +133,8 @@ class Reader:
                         staging.copy(target, values)
         if buffer:
             staging.give_back(buffer)
-        self._options.on_progress(batch.size)
+        if self._options.on_progress:
+            self._options.on_progress(batch.size)
 
     def _is_unchecked(self, record: Record) -> bool:
         return self._options.verify and record.crc is not None and record not in self._verified

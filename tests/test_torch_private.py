@@ -1,0 +1,94 @@
+"""Fails when a private interface of torch that we use changes."""
+
+import pytest
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from lowmem_ckpt import torch_private
+from lowmem_ckpt.formats.torch_pickle import _BUILDERS
+
+
+def test_default_safe_globals():
+    trusted = torch_private.default_safe_globals()
+    assert _BUILDERS.keys() <= trusted.keys()
+    assert trusted["torch.BFloat16Storage"].dtype == torch.bfloat16
+    assert "builtins.eval" not in trusted
+
+
+def test_typed_storage():
+    storage = torch_private.typed_storage(torch.ones(2), torch.int32)
+    rebuild = torch_private.default_safe_globals()["torch._utils._rebuild_tensor"]
+    assert rebuild(storage, 1, (), ()).view(torch.float32) == 1
+
+
+def test_validation_of_sparse_tensors():
+    rebuild = torch_private.default_safe_globals()["torch._utils._rebuild_sparse_tensor"]
+    rebuild(torch.sparse_coo, (torch.tensor([[5]]), torch.ones(1), (2,)))
+    with pytest.raises(RuntimeError):
+        torch_private.validate_rebuilt_sparse_tensors()
+    torch_private.validate_rebuilt_sparse_tensors()
+
+
+def test_what_a_mode_sees():
+    seen = set()
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.add(func)
+            return func(*args, **(kwargs or {}))
+
+    with Spy(), torch.no_grad(), torch_private.outside_modes():
+        torch.ones(1)
+    assert seen == {torch_private.set_grad_enabled}
+
+
+def test_tensor_without_data():
+    class Hollow(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return torch_private.tensor_without_data(cls, (2**40,), torch.half, "cpu")
+
+    tensor = Hollow.__torch_dispatch__(None, None)
+    assert (tensor.shape, tensor.dtype, tensor.is_cpu) == ((2**40,), torch.half, True)
+    assert not torch_private.is_marked_as_parameter(tensor)
+    assert torch_private.is_marked_as_parameter(nn.Parameter(tensor))
+
+
+def test_the_parts_of_a_module():
+    layer = nn.Linear(1, 1, bias=False)
+    layer.register_buffer("kept", torch.ones(1))
+    layer.register_buffer("transient", torch.ones(1), persistent=False)
+    assert list(torch_private.own_tensors(layer)) == list(layer.state_dict()) == ["weight", "kept"]
+    parent = nn.ModuleDict({"a": layer, "b": layer, "c": None})
+    assert torch_private.children(parent) == {"a": layer, "b": layer}
+    assert [torch_private.is_child_set_to_none(parent, name) for name in "acd"] == [0, 1, 0]
+
+
+def test_load_hooks():
+    module = nn.BatchNorm1d(1)
+    optimizer = torch.optim.SGD(module.parameters())
+
+    def found():
+        return (
+            torch_private.module_pre_hooks(module),
+            torch_private.has_module_post_hooks(module),
+            torch_private.has_optimizer_pre_hooks(optimizer),
+        )
+
+    assert found() == ([], False, False)
+    module.register_load_state_dict_pre_hook(found)
+    module.register_load_state_dict_post_hook(found)
+    optimizer.register_load_state_dict_pre_hook(found)
+    assert found() == ([found], True, True)
+    assert torch_private.module_loader(module).__module__ == nn.BatchNorm1d.__module__
+
+
+def test_metadata():
+    module, seen = nn.BatchNorm1d(1), []
+    state = module.state_dict()
+    assert torch_private.get_metadata(state) == {"": {"version": 2}}
+    torch_private.set_metadata(state, {"": {"version": 7}})
+    module.register_load_state_dict_pre_hook(lambda *args: seen.append(args[3]))
+    module.load_state_dict(state)
+    assert seen == [{"version": 7}]
