@@ -12,7 +12,17 @@ import torch
 
 from lowmem_ckpt import Checkpointer, DamagedCheckpointError
 from tests.formats.test_files import CHANGES
-from tests.support import MIB, Buffers, flip_bit, load, load_plainly, record_start, run_python, save, trained
+from tests.support import (
+    MIB,
+    Buffers,
+    flip_bit,
+    load,
+    load_plainly,
+    record_start,
+    run_python,
+    save,
+    trained,
+)
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +67,7 @@ def restore(
         return _file_sizes([*(s for s in steps if s.streams), *verified_first])
 
     try:
-        with progress_bar("Loading checkpoint", total, lambda: done):
+        with progress_bar("Loading checkpoint", total, lambda: done), _collector_paused():
             for step in steps:
                 step.open()
             unsettled = _check(steps)
@@ -87,6 +88,19 @@ def restore(
     finally:
         for step in steps:
             step.close()
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    # An index is many objects and no cycle. With thousands of tensors, the full collections that
+    # they set off would take a third of the load.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _step(request: Request, end_of_epoch: bool, options: StreamOptions) -> Step:

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 
 def has_own_loader(obj: Any, base: Any) -> bool:
     """Whether `obj` overrides `load_state_dict`, and so decides for itself what fits."""
@@ -12,9 +14,10 @@ def has_own_loader(obj: Any, base: Any) -> bool:
 
 def load_strictly(obj: Any, state_dict: Mapping[str, Any]) -> None:
     """Pass `strict=True` where it is understood, as SpeechBrain does, but never load twice."""
-    try:
-        inspect.signature(obj.load_state_dict).bind(state_dict, strict=True)
-    except (TypeError, ValueError):
-        obj.load_state_dict(state_dict)
-    else:
+    parameters = inspect.signature(obj.load_state_dict).parameters
+    # An optimizer that forwards `**kwargs` would pass it to a method that rejects it.
+    forwards = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if "strict" in parameters or (forwards and isinstance(obj, torch.nn.Module)):
         obj.load_state_dict(state_dict, strict=True)
+    else:
+        obj.load_state_dict(state_dict)

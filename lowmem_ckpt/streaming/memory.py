@@ -1,8 +1,9 @@
 """Raw access to the memory of CPU tensors."""
 
+import contextlib
 import ctypes
+import math
 import mmap
-import sys
 from collections.abc import Sequence
 
 import torch
@@ -13,12 +14,6 @@ _WRITABLE = 0x200  # PyBUF_WRITE
 _memoryview_at = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
 )(("PyMemoryView_FromMemory", ctypes.pythonapi))
-
-_madvise = None
-if sys.platform == "linux" and hasattr(mmap, "MADV_HUGEPAGE"):
-    _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-        ("madvise", ctypes.CDLL(None))
-    )
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
@@ -39,10 +34,26 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
 def allocate(
     shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device | str
 ) -> torch.Tensor:
-    """Make a tensor that is about to be filled."""
-    tensor = torch.empty_strided(shape, stride, dtype=dtype, device=device)
-    if _madvise and tensor.is_cpu and (nbytes := tensor.untyped_storage().nbytes()) >= _HUGE_PAGE:
-        # Faulting 4 KiB pages in costs more than the read itself. A refusal does no harm.
-        lead = tensor.data_ptr() % mmap.PAGESIZE
-        _madvise(tensor.data_ptr() - lead, nbytes + lead, mmap.MADV_HUGEPAGE)
-    return tensor
+    """Make a dense tensor that is about to be filled."""
+    numel = math.prod(shape)
+    is_large = numel * dtype.itemsize >= _HUGE_PAGE
+    if is_large and hasattr(mmap, "MADV_HUGEPAGE") and torch.device(device).type == "cpu":
+        with contextlib.suppress(OSError):
+            flat = torch.frombuffer(_huge_pages(numel * dtype.itemsize), dtype=dtype)
+            return flat.set_(flat.untyped_storage(), 0, shape, stride)
+    return torch.empty_strided(shape, stride, dtype=dtype, device=device)
+
+
+def _huge_pages(nbytes: int) -> memoryview:
+    """Faulting 4 KiB pages in costs more than the read itself.
+
+    Memory from malloc starts inside a huge page, which would leave 2 MiB of small ones in each
+    tensor. The margin that aligns this mapping is never touched, so it takes no memory.
+    """
+    mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(mapping)) % _HUGE_PAGE
+    whole = start + nbytes - nbytes % _HUGE_PAGE
+    mapping.madvise(mmap.MADV_HUGEPAGE, 0, whole)
+    # Where huge pages are the default, the last one would round the tensor up.
+    mapping.madvise(mmap.MADV_NOHUGEPAGE, whole)
+    return memoryview(mapping)[start : start + nbytes]

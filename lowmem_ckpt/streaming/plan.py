@@ -17,7 +17,7 @@ Copy = tuple[StoredTensor, torch.Tensor]
 # The widest element. No cut at a multiple of it splits an element.
 ALIGNMENT = 16
 # A batch that needs no buffer: long enough to hide its hand-over, short enough to share evenly.
-_DIRECT_BATCH = 8 * 1024 * 1024
+_DIRECT_BATCH = 16 * 1024 * 1024
 # With the gaps between them, the pieces of a batch stay below the system's limit for one call.
 _MAX_PIECES = 256
 
@@ -51,13 +51,27 @@ def plan_batches(
 
     `read_whole` says which records need the bytes around their tensors too.
     """
+    # All calls into torch come first. Between running threads, each would wait for the GIL.
+    direct = {
+        record: copies[0][1]
+        for record, copies in work.items()
+        if len(copies) == 1 and _is_byte_for_byte(*copies[0])
+    }
+    memories = {record: raw_bytes(target) for record, target in direct.items()}
+    # Autograd must notice the writes, as it would after copy_.
+    torch.autograd.graph.increment_version(list(direct.values()))
+
     batch = Batch()
     for record in sorted(work, key=lambda record: record.offset):
-        for piece in _pieces(record, work[record], buffer_size, read_whole):
+        if record in memories:
+            pieces = _direct_pieces(record, memories[record])
+        else:
+            pieces = _buffered_pieces(record, work[record], buffer_size, read_whole(record))
+        for piece in pieces:
             needed = 0 if piece.memory is not None else piece.size + -piece.size % ALIGNMENT
             if batch.pieces and (
                 batch.buffer_size + needed > buffer_size
-                or batch.size >= _DIRECT_BATCH
+                or batch.size + piece.size > _DIRECT_BATCH
                 or len(batch.pieces) == _MAX_PIECES
             ):
                 yield batch
@@ -70,21 +84,18 @@ def plan_batches(
         yield batch
 
 
-def _pieces(
-    record: Record, copies: list[Copy], buffer_size: int, read_whole: Callable[[Record], bool]
+def _direct_pieces(record: Record, memory: memoryview) -> Iterator[Piece]:
+    for start in range(0, record.size, _DIRECT_BATCH):
+        part = memory[start : start + _DIRECT_BATCH]
+        yield Piece(record, start, len(part), part)
+
+
+def _buffered_pieces(
+    record: Record, copies: list[Copy], buffer_size: int, read_whole: bool
 ) -> Iterator[Piece]:
-    if len(copies) == 1 and _is_byte_for_byte(*copies[0]):
-        target = copies[0][1]
-        memory = raw_bytes(target)
-        # Autograd must notice the write, as it would after copy_.
-        torch.autograd.graph.increment_version(target)
-        for start in range(0, record.size, _DIRECT_BATCH):
-            part = memory[start : start + _DIRECT_BATCH]
-            yield Piece(record, start, len(part), part)
-        return
     extents = [_extent(stored) for stored, _ in copies]
     first, end = 0, record.size
-    if not read_whole(record):
+    if not read_whole:
         first = min(start for start, _ in extents) // ALIGNMENT * ALIGNMENT
         end = max(stop for _, stop in extents)
     windows: dict[int, list[Copy]] = {}

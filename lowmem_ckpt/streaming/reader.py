@@ -15,8 +15,9 @@ from lowmem_ckpt.streaming.source import Inflater, Source
 from lowmem_ckpt.streaming.staging import Buffer, Staging
 from lowmem_ckpt.streaming.stored import DamagedRecordError, Record, StoredTensor, span
 
-# One read is this long, so that the checksum finds its bytes still in the core's cache.
-_SLICE = 256 * 1024
+# One read is this long, so that the checksum finds its bytes in the cache. Shorter slices are
+# slower, since each read and each checksum hands over the GIL.
+_SLICE = 1024 * 1024
 # Larger buffers fall out of the shared cache and gain nothing.
 _MAX_BUFFER = 4 * 1024 * 1024
 # Records that only a header separates are read in one call.

@@ -85,7 +85,9 @@ def on_each_rank(folder):
     assert_same(run(Checkpointer, f"{folder}/save", seed=1, **options), expected)
 
     model, is_main = mlp(), torch.distributed.get_rank() == 0
-    wrapped = Checkpointer(f"{folder}/ddp", {"model": torch.nn.parallel.DistributedDataParallel(model)})
+    wrapped = Checkpointer(
+        f"{folder}/ddp", {"model": torch.nn.parallel.DistributedDataParallel(model)}
+    )
     assert (wrapped.save_checkpoint() is not None) == is_main
     if not is_main:  # A load on one rank alone must wait for no other.
         bare = mlp()

@@ -14,7 +14,10 @@ termios = pytest.importorskip("termios")
 def save_and_load(folder, pause):
     checkpointer = Checkpointer(folder, {"model": mlp(5000)})
     checkpointer.add_recoverable(
-        "slow", None, lambda *_: time.sleep(pause), lambda _, path: (path.touch(), time.sleep(pause))
+        "slow",
+        None,
+        lambda *_: time.sleep(pause),
+        lambda _, path: (path.touch(), time.sleep(pause)),
     )
     checkpointer.save_checkpoint()
     checkpointer.recover_if_possible()

@@ -148,6 +148,11 @@ def test_hooks_see_the_files_state(tmp_path):
     assert list(map(id, seen)) == list(map(id, live))
 
 
+class Forwarding(optim.AdamW):
+    def load_state_dict(self, *args, **kwargs):
+        super().load_state_dict(*args, **kwargs)
+
+
 class Outer(optim.Optimizer):
     """Keeps its state in another optimizer, and never calls `Optimizer.__init__`."""
 
@@ -163,10 +168,11 @@ class Outer(optim.Optimizer):
         self.inner.load_state_dict(state_dict["inner"])
 
 
-def test_wrapper_of_another_optimizer(tmp_path):
-    _, saved = trained(Outer)
+@pytest.mark.parametrize("kind", [Forwarding, Outer])
+def test_loader_that_hands_on_to_another(tmp_path, kind):
+    _, saved = trained(kind)
     save(tmp_path, optimizer=saved)
-    model, optimizer = trained(Outer, seed=1)
+    model, optimizer = trained(kind, seed=1)
     load(tmp_path, optimizer=optimizer)
     assert_same(optimizer.state_dict(), saved.state_dict())
     train(model, optimizer)
