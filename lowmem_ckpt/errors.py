@@ -1,8 +1,11 @@
-"""The errors that a load can raise. Every layer may import this module."""
+"""The errors that this package raises. Every layer may import this module."""
+
+import os
+from dataclasses import dataclass
 
 
 class CheckpointError(RuntimeError):
-    """A checkpoint could not be loaded."""
+    """A checkpoint could not be loaded, or another rank could not save it."""
 
 
 class DamagedCheckpointError(CheckpointError):
@@ -15,3 +18,35 @@ class CheckpointMismatchError(CheckpointError):
 
 class UnsafeCheckpointError(CheckpointError):
     """Loading a file would run code that is not trusted, or pass a limit of the parser."""
+
+
+Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    path: Path
+    cause: str
+
+
+def damaged(path: Path, cause: object) -> DamagedCheckpointError:
+    error = DamagedCheckpointError(
+        f"{path} is damaged: {cause}. Restore it from a copy, or load another checkpoint."
+    )
+    vars(error)["_finding"] = Finding(path, str(cause))
+    return error
+
+
+def finding_of(error: BaseException) -> Finding | None:
+    """Return what `damaged` was given."""
+    return vars(error).get("_finding")
+
+
+def unsafe(path: Path, cause: object) -> UnsafeCheckpointError:
+    return UnsafeCheckpointError(f"{path} was refused: {cause}")
+
+
+def replaced(folder: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{folder} was deleted or replaced by another process. Find a checkpoint again."
+    )

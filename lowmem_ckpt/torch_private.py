@@ -25,6 +25,13 @@ def typed_storage(values: torch.Tensor, dtype: torch.dtype) -> Any:
     return torch.TypedStorage(wrap_storage=values.untyped_storage(), dtype=dtype, _internal=True)
 
 
+def unwrap_storage(storage: Any) -> tuple[torch.UntypedStorage, type, torch.dtype]:
+    """The memory behind a storage that is being pickled, and the class and dtype to record."""
+    if isinstance(storage, torch.UntypedStorage):
+        return storage, torch.UntypedStorage, torch.uint8
+    return storage._untyped_storage, getattr(torch, storage._pickle_storage_type()), storage.dtype
+
+
 def validate_rebuilt_sparse_tensors() -> None:
     """Check the indices of the sparse tensors just rebuilt, and make torch forget them."""
     with torch.sparse.check_sparse_tensor_invariants(), warnings.catch_warnings():

@@ -10,7 +10,17 @@ import lowmem_ckpt
 from tests.support import ROOT, run_python
 
 # Each may import itself and those after it.
-LAYERS = ["__init__", "recipe", "state", "formats", "streaming", "torch_private", "errors"]
+LAYERS = [
+    "__init__",
+    "recipe",
+    "store",
+    "state",
+    "formats",
+    "streaming",
+    "torch_private",
+    "syncing",
+    "errors",
+]
 SOURCES = sorted((ROOT / "lowmem_ckpt").rglob("*.py"))
 
 

@@ -11,7 +11,7 @@ from lowmem_ckpt.formats.torch_pickle import _BUILDERS
 
 def test_default_safe_globals():
     trusted = torch_private.default_safe_globals()
-    assert _BUILDERS.keys() <= trusted.keys()
+    assert {name for name in _BUILDERS if "numpy" not in name} <= trusted.keys()
     assert trusted["torch.BFloat16Storage"].dtype == torch.bfloat16
     assert "builtins.eval" not in trusted
 
@@ -20,6 +20,14 @@ def test_typed_storage():
     storage = torch_private.typed_storage(torch.ones(2), torch.int32)
     rebuild = torch_private.default_safe_globals()["torch._utils._rebuild_tensor"]
     assert rebuild(storage, 1, (), ()).view(torch.float32) == 1
+
+
+def test_unwrap_storage():
+    tensor = torch.ones(2)
+    for view in (tensor, tensor[1:]):
+        memory, kind, dtype = torch_private.unwrap_storage(view.__reduce_ex__(2)[1][0])
+        assert memory is tensor.untyped_storage()
+        assert (kind, dtype) == (torch.FloatStorage, torch.float32)
 
 
 def test_validation_of_sparse_tensors():

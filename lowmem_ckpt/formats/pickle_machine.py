@@ -22,6 +22,7 @@ class Vocabulary(Protocol):
     def call(self, function: Any, args: tuple[Any, ...], is_new: bool) -> Any: ...
     def storage(self, persistent_id: Any) -> Any: ...
     def spend(self, value: Any) -> None: ...
+    def finish(self) -> None: ...
 
 
 class PickleEndsEarlyError(DamagedCheckpointError):
@@ -69,6 +70,7 @@ def parse(data: bytes, start: int, vocabulary: Vocabulary) -> tuple[Any, int]:
         raise DamagedCheckpointError(
             f"its index is not well formed at byte {machine.position} ({error})"
         ) from None
+    vocabulary.finish()
     count_values(value)
     return value, machine.position
 

@@ -2,14 +2,20 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from lowmem_ckpt import torch_private
-from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError, UnsafeCheckpointError
+from lowmem_ckpt.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    Path,
+    UnsafeCheckpointError,
+    damaged,
+    unsafe,
+)
 from lowmem_ckpt.formats import archive, torch_layouts, tree
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.plan import Copy
@@ -18,18 +24,6 @@ from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import DamagedRecordError, StoredTensor
 
 logger = logging.getLogger(__name__)
-
-Path = str | os.PathLike[str]
-
-
-def damaged(path: Path, cause: object) -> DamagedCheckpointError:
-    return DamagedCheckpointError(
-        f"{path} is damaged: {cause}. Restore it from a copy, or load another checkpoint."
-    )
-
-
-def unsafe(path: Path, cause: object) -> UnsafeCheckpointError:
-    return UnsafeCheckpointError(f"{path} was refused: {cause}")
 
 
 @contextlib.contextmanager
@@ -139,9 +133,9 @@ def _make(
     return made
 
 
-def verify_if_zip(path: Path, options: StreamOptions) -> None:
+def verify_if_zip(source: Source, options: StreamOptions) -> None:
     """Check a file of unknown format, as far as it has checksums of its own."""
-    with contextlib.closing(Source(path)) as source, _naming(path):
+    with _naming(source.path):
         try:
             records = archive.read_records(source, limited=False)
         except DamagedCheckpointError as error:

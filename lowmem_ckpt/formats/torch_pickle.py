@@ -7,7 +7,7 @@ import torch
 
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.errors import DamagedCheckpointError, UnsafeCheckpointError
-from lowmem_ckpt.formats import limits
+from lowmem_ckpt.formats import limits, numpy_scalars
 from lowmem_ckpt.formats.pickle_machine import expect
 from lowmem_ckpt.formats.tree import Call, StoredStorage, as_stored_tensor, count_values
 from lowmem_ckpt.streaming.stored import Record, StoredTensor
@@ -20,16 +20,22 @@ _OLD_NAMES = {"builtins.long": "builtins.int", "builtins.unicode": "builtins.str
 
 
 class TorchVocabulary:
-    """Trusts what `torch.load(weights_only=True)` trusts, with the user's additions."""
+    """Trusts what `torch.load(weights_only=True)` trusts, the user's additions, and numbers."""
 
     def __init__(self, find_record: Callable[[str, int], Record], swapped: bool) -> None:
         self._find_record = find_record
         self._swapped = swapped
-        self._trusted = {**_user_globals(), **torch_private.default_safe_globals()}
+        self._trusted = {
+            **_NUMPY_SCALARS,
+            **_user_globals(),
+            **torch_private.default_safe_globals(),
+        }
         # By id: only what `find` has handed out can be called.
         self._builders: dict[int, Callable[..., Any] | None] = {}
         self._tensors = 0
         self._spent = 0
+        # Those that no scalar has used up, and that would therefore have to be made.
+        self._numpy_dtypes: dict[Call, None] = {}
 
     def find(self, module: str, name: str) -> Any:
         path = f"{_OLD_MODULES.get(module, module)}.{name}"
@@ -65,6 +71,10 @@ class TorchVocabulary:
             self._spent += len(value) * limits.MAX_VALUES // (4 * limits.MAX_INDEX_BYTES)
         if self._spent > limits.MAX_VALUES:
             raise limits.beyond("values", limits.MAX_VALUES)
+
+    def finish(self) -> None:
+        if self._numpy_dtypes:
+            raise untrusted(numpy_scalars.DTYPE_NAME)
 
     def _describe(
         self, storage: Any, offset: Any, shape: Any, stride: Any, dtype: Any = None
@@ -114,6 +124,21 @@ class TorchVocabulary:
         """Some devices save a CPU tensor and their own name. The load decides where it goes."""
         return data
 
+    def _numpy_scalar(self, function: Any, *args: Any) -> Any:
+        number = numpy_scalars.build_scalar(*args)
+        if number is not None:
+            self._numpy_dtypes.pop(args[0], None)
+            return number
+        if function is _numpy_scalar:
+            raise untrusted(numpy_scalars.SCALAR_NAMES[1])
+        return Call(function, args)
+
+    def _numpy_dtype(self, function: Any, *args: Any) -> Call:
+        call = Call(function, args)
+        if function is _numpy_dtype:
+            self._numpy_dtypes[call] = None
+        return call
+
     def _container(self, kind: Any, *args: Any) -> Any:
         if not args:
             return kind()
@@ -143,6 +168,23 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "builtins.set": TorchVocabulary._container,
     "builtins.bytearray": TorchVocabulary._bytes,
     "_codecs.encode": TorchVocabulary._bytes,
+    numpy_scalars.DTYPE_NAME: TorchVocabulary._numpy_dtype,
+    **dict.fromkeys(numpy_scalars.SCALAR_NAMES, TorchVocabulary._numpy_scalar),
+}
+
+
+def _numpy_dtype(*_: Any) -> None:
+    raise untrusted(numpy_scalars.DTYPE_NAME)
+
+
+def _numpy_scalar(*_: Any) -> None:
+    raise untrusted(numpy_scalars.SCALAR_NAMES[1])
+
+
+# Stand-ins that are good for numbers only. A user who allows the real ones overrides them.
+_NUMPY_SCALARS = {
+    numpy_scalars.DTYPE_NAME: _numpy_dtype,
+    **dict.fromkeys(numpy_scalars.SCALAR_NAMES, _numpy_scalar),
 }
 
 

@@ -8,11 +8,11 @@ from speechbrain.utils.checkpoints import (
     mark_as_saver,
     mark_as_transfer,
     register_checkpoint_hooks,
-    torch_save,
 )
 
 from lowmem_ckpt.recipe.checkpointer import Checkpointer
 from lowmem_ckpt.recipe.restore import torch_recovery
+from lowmem_ckpt.recipe.save import torch_save
 
 __all__ = [
     "Checkpoint",

@@ -2,36 +2,51 @@
 
 import logging
 import os
-import time
-import warnings
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 from speechbrain.utils import checkpoints
-from speechbrain.utils.checkpoints import Checkpoint
+from speechbrain.utils.checkpoints import Checkpoint, ckpt_recency
+from speechbrain.utils.distributed import if_main_process
 
-from lowmem_ckpt.errors import CheckpointError
-from lowmem_ckpt.recipe.progress import progress_bar
-from lowmem_ckpt.recipe.restore import Request, restore
-from lowmem_ckpt.recipe.save_size import bytes_written_since, expected_bytes
+from lowmem_ckpt.recipe import fallback
+from lowmem_ckpt.recipe.choosing import (
+    ImportanceKey,
+    Predicate,
+    as_checkpoint,
+    best_first,
+    order_of,
+    relevant_damage,
+    warn_of_unknown_key,
+)
+from lowmem_ckpt.recipe.load import Loader
+from lowmem_ckpt.recipe.ranks import together
+from lowmem_ckpt.recipe.recoverables import Recoverable
+from lowmem_ckpt.recipe.restore import reporting_changes
+from lowmem_ckpt.recipe.save import Save
+from lowmem_ckpt.store import listing, publishing
+from lowmem_ckpt.store.damage import DamageLog
+from lowmem_ckpt.store.selection import Order, choose_to_delete
 from lowmem_ckpt.streaming.options import DEFAULT_BUFFER_SIZE, StreamOptions, parse_size
 
 logger = logging.getLogger(__name__)
 
-ImportanceKey = Callable[[Checkpoint], Any]
-Predicate = Callable[[Checkpoint], bool]
+
+def _as_list(names: str | Iterable[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
 
 
 class Checkpointer(checkpoints.Checkpointer):
-    """SpeechBrain's checkpointer, with loads that stream into the live objects.
+    """SpeechBrain's checkpointer, with saves that survive a crash and loads that work in place.
 
-    A load needs `buffer_size` and a small constant on the host, and allocates nothing else but
+    A save or a load needs `buffer_size` and a small constant on the host, and nothing else but
     the state that a fresh optimizer lacks. The first five arguments are SpeechBrain's.
 
     Arguments
     ---------
     buffer_size : int or str
-        Host memory for data on its way to a device or to another dtype: bytes, or like "32MiB".
+        Host memory for data on its way to or from a device or a dtype: bytes, or like "32MiB".
     verify : True, False or "first"
         True checks bytes as they are read. "first" reads twice, so that a bad checksum is found
         before anything changes. False skips checksums.
@@ -62,6 +77,10 @@ class Checkpointer(checkpoints.Checkpointer):
             raise ValueError(f'verify must be True, False or "first", not {verify!r}')
         self._stream_options = StreamOptions(parse_size(buffer_size), bool(verify))
         self._verify_first = verify == "first"
+        self._damage_log = DamageLog()
+        self._reported_damage: set[Path] = set()
+        # While `recover_if_possible` runs: its choice, and what its failed loads have changed.
+        self._recovery: tuple[Checkpoint, list[str]] | None = None
         super().__init__(
             checkpoints_dir, recoverables, custom_load_hooks, custom_save_hooks, allow_partial_load
         )
@@ -73,14 +92,16 @@ class Checkpointer(checkpoints.Checkpointer):
         name: str | None = None,
         verbosity: int = logging.INFO,
     ) -> Checkpoint | None:
-        """Save all recoverables. Return the checkpoint, or None on other ranks than the main."""
-        start = time.time()
-        with progress_bar(
-            "Saving checkpoint",
-            total=lambda: expected_bytes(self.recoverables.values()),
-            done=lambda: bytes_written_since(self.checkpoints_dir, start),
-        ):
-            return super().save_checkpoint(meta, end_of_epoch, name, verbosity)
+        """Save all recoverables. Return the checkpoint, or None on other ranks than the main.
+
+        When this returns, the checkpoint is on disk. When it raises, nothing has changed.
+        """
+        save = Save(self._describe(), self._stream_options)
+        checkpoint = save.run(Path(self.checkpoints_dir), name, meta, end_of_epoch)
+        if checkpoint:
+            kind = "end-of-epoch" if end_of_epoch else "intra-epoch"
+            logger.log(verbosity, "Saved an %s checkpoint in %s", kind, checkpoint.path)
+        return checkpoint
 
     def save_and_keep_only(
         self,
@@ -96,19 +117,78 @@ class Checkpointer(checkpoints.Checkpointer):
         verbosity: int = logging.INFO,
     ) -> None:
         """Save a checkpoint, then delete all but the `num_to_keep` best by each key."""
-        super().save_and_keep_only(
-            meta,
-            end_of_epoch,
-            name,
-            num_to_keep,
-            keep_recent,
-            # SpeechBrain appends to this list, which would make `keep_recent` stick.
-            list(importance_keys),
-            max_keys,
-            min_keys,
-            ckpt_predicate,
-            verbosity,
+        self.save_checkpoint(meta=meta, end_of_epoch=end_of_epoch, name=name, verbosity=verbosity)
+        self.delete_checkpoints(
+            num_to_keep=num_to_keep,
+            min_keys=min_keys,
+            max_keys=max_keys,
+            importance_keys=[*importance_keys, *([ckpt_recency] if keep_recent else [])],
+            ckpt_predicate=ckpt_predicate,
+            verbosity=verbosity,
         )
+
+    def delete_checkpoints(
+        self,
+        *,
+        num_to_keep: int = 1,
+        min_keys: Iterable[str] | None = None,
+        max_keys: Iterable[str] | None = None,
+        importance_keys: Iterable[ImportanceKey] = [ckpt_recency],
+        ckpt_predicate: Predicate | None = None,
+        verbosity: int = logging.INFO,
+    ) -> None:
+        """Delete all but the `num_to_keep` best by each key. Damaged ones stay, and don't count."""
+        if num_to_keep < 0:
+            raise ValueError(f"num_to_keep must be 0 or more, not {num_to_keep}")
+        orders = [
+            *(Order(key, lowest_first=True) for key in _as_list(min_keys)),
+            *map(Order, _as_list(max_keys)),
+            *map(Order, importance_keys),
+        ]
+        required = set(self._loader().needs.required)
+
+        def delete() -> None:
+            if not if_main_process():
+                return
+            listed = self.list_checkpoints()
+            for order in orders:
+                warn_of_unknown_key(listed, order)
+            # The predicate may rely on the keys.
+            ranked = [c for c in listed if any(order.applies_to(c) for order in orders)]
+            candidates = list(filter(ckpt_predicate, ranked))
+            for checkpoint in choose_to_delete(
+                candidates, orders, num_to_keep, lambda c: required <= c.paramfiles.keys()
+            ):
+                publishing.delete(checkpoint.path)
+                logger.log(verbosity, "Deleted checkpoint in %s", checkpoint.path)
+
+        # Another rank may still be loading what is about to go.
+        together(lambda: None)
+        together(delete)
+
+    def list_checkpoints(self) -> list[Checkpoint]:
+        """List the checkpoints that are not known to be damaged."""
+        whole = []
+        for folder in self._loader().scan(Path(self.checkpoints_dir)):
+            if not folder.damage:
+                whole.append(as_checkpoint(folder))
+            elif folder.path not in self._reported_damage:
+                self._reported_damage.add(folder.path)
+                for name, cause in folder.damage.items():
+                    logger.warning("%s is not listed: %s is damaged: %s.", folder.path, name, cause)
+        return whole
+
+    def find_checkpoints(
+        self,
+        importance_key: ImportanceKey | None = None,
+        max_key: str | None = None,
+        min_key: str | None = None,
+        ckpt_predicate: Predicate | None = None,
+        max_num_checkpoints: int | None = None,
+    ) -> list[Checkpoint]:
+        """List the checkpoints from best to worst, by default the latest first. NaN is worst."""
+        order = order_of(importance_key, max_key, min_key)
+        return best_first(self.list_checkpoints(), order, ckpt_predicate)[:max_num_checkpoints]
 
     def recover_if_possible(
         self,
@@ -121,63 +201,79 @@ class Checkpointer(checkpoints.Checkpointer):
     ) -> Checkpoint | None:
         """Load the best checkpoint, by default the latest, and return it. Return None if none.
 
+        A damaged one is skipped with a warning. If all are damaged, this raises.
         `only` names the recoverables to load. The others are not touched and need no file.
         """
-        if only is None:
-            # A subclass's `load_checkpoint` may not know `only`.
-            return super().recover_if_possible(importance_key, max_key, min_key, ckpt_predicate)
-        names = self._selected(only)
-        chosen = self.find_checkpoint(importance_key, max_key, min_key, ckpt_predicate)
-        if chosen is None:
+        loader = self._loader(only)
+        names = [recoverable.name for recoverable in loader.recoverables]
+        order = order_of(importance_key, max_key, min_key)
+
+        def choose(failed: set[Path]) -> tuple[Checkpoint | None, dict[Path, str]]:
+            def is_wanted(checkpoint: Checkpoint) -> bool:
+                return checkpoint.path not in failed and (ckpt_predicate or bool)(checkpoint)
+
+            folders = loader.scan(Path(self.checkpoints_dir))
+            if only is None:
+                # A subclass may have its own idea of the best.
+                chosen = self.find_checkpoint(importance_key, max_key, min_key, is_wanted)
+            else:
+                for folder in folders:
+                    folder.forget_damage_except(names)
+                whole = [as_checkpoint(folder) for folder in folders if not folder.damage]
+                chosen = next(iter(best_first(whole, order, is_wanted)), None)
+            return chosen, relevant_damage(folders, order, ckpt_predicate)
+
+        def load(chosen: Checkpoint) -> None:
+            self._recovery = chosen, loader.changed
+            try:
+                # A subclass's `load_checkpoint` may not know `only`.
+                self.load_checkpoint(chosen, **({} if only is None else {"only": names}))
+            finally:
+                self._recovery = None
+
+        with reporting_changes(loader.changed):
+            checkpoint = fallback.recover(loader, choose, load)
+        if checkpoint is None:
             logger.info("There is no checkpoint to load yet.")
-        else:
-            self.load_checkpoint(chosen, only=names)
-        return chosen
+        return checkpoint
 
     def load_checkpoint(
         self, checkpoint: Checkpoint, *, only: str | Iterable[str] | None = None
     ) -> None:
         """Load `checkpoint` into all recoverables, or into those that `only` names."""
-        requests = [
-            Request(name, self.recoverables[name], checkpoint.paramfiles[name], self._hook(name))
-            for name in self._selected(only)
-            if self._has_file(checkpoint, name)
-        ]
+        loader = self._loader(only)
         logger.info("Loading a checkpoint from %s", checkpoint.path)
-        restore(requests, checkpoint.meta["end-of-epoch"], self._stream_options, self._verify_first)
+        if self._recovery and self._recovery[0] is checkpoint:
+            loader.changed = self._recovery[1]
+            loader.load(checkpoint, checkpoint.meta["unixtime"])
+        else:
+            with reporting_changes(loader.changed):
+                loader.load(checkpoint, listing.unixtime_of(Path(checkpoint.path)))
 
-    def _selected(self, only: str | Iterable[str] | None) -> list[str]:
-        if only is None:
-            return list(self.recoverables)
-        wanted = [only] if isinstance(only, str) else list(only)
+    def _loader(self, only: str | Iterable[str] | None = None) -> Loader:
+        wanted = list(self.recoverables) if only is None else _as_list(only)
         if unknown := [name for name in wanted if name not in self.recoverables]:
             raise ValueError(
                 f"only= names {unknown}, but the recoverables are {list(self.recoverables)}"
             )
-        return [name for name in self.recoverables if name in wanted]
-
-    def _has_file(self, checkpoint: Checkpoint, name: str) -> bool:
-        if name in checkpoint.paramfiles:
-            return True
-        if self.allow_partial_load:
-            return False
-        missing = f'{checkpoint.path} has no {name}{checkpoints.PARAMFILE_EXT} for "{name}"'
-        if "dataloader" in name or self.optional_recoverables.get(name):
-            warnings.warn(f"{missing}, which is left as it is.", stacklevel=2)
-            return False
-        raise CheckpointError(
-            f"{missing}. To load without it, name the others in `only=`, add it with "
-            "`optional_load=True`, or set `allow_partial_load=True`.\nNothing was changed."
+        return Loader(
+            [recoverable for recoverable in self._describe() if recoverable.name in wanted],
+            self.allow_partial_load,
+            self._stream_options,
+            self._verify_first,
+            self._damage_log,
         )
 
-    def _hook(self, name: str) -> Callable[..., object]:
-        obj = self.recoverables[name]
-        if name in self.custom_load_hooks:
-            return self.custom_load_hooks[name]
-        hook = checkpoints.get_default_hook(obj, checkpoints.DEFAULT_LOAD_HOOKS)
-        if hook is None:
-            raise CheckpointError(
-                f'Don\'t know how to load "{name}", a {type(obj)}. Give it a custom load hook, '
-                "or use `register_checkpoint_hooks` on its class.\nNothing was changed."
+    def _describe(self) -> list[Recoverable]:
+        # Anew for each call, since users change all of these dicts directly.
+        default = checkpoints.get_default_hook
+        return [
+            Recoverable(
+                name,
+                obj,
+                self.custom_load_hooks.get(name, default(obj, checkpoints.DEFAULT_LOAD_HOOKS)),
+                self.custom_save_hooks.get(name, default(obj, checkpoints.DEFAULT_SAVE_HOOKS)),
+                is_optional="dataloader" in str(name) or bool(self.optional_recoverables.get(name)),
             )
-        return hook
+            for name, obj in self.recoverables.items()
+        ]

@@ -14,18 +14,22 @@ _REFRESH_SECONDS = 0.1
 
 @contextlib.contextmanager
 def progress_bar(
-    description: str, total: Callable[[], int], done: Callable[[], int]
-) -> Iterator[None]:
-    """Show `done()` of `total()` bytes, on a terminal and on the main process only.
+    description: str, total: Callable[[], int]
+) -> Iterator[Callable[[int], None] | None]:
+    """Yield a function that counts bytes, on a terminal and on the main process. Else yield None.
 
-    A thread of its own draws it, since `torch.save` and users' hooks report nothing.
+    A thread of its own draws the bar, since syncs and users' hooks report nothing.
     """
     # The rank is known from the environment even before the process group exists.
     if get_rank() not in (None, 0) or not getattr(sys.stderr, "isatty", bool)():
-        yield
+        yield None
         return
-    expected = total()
+    expected, done = total(), 0
     finished = threading.Event()
+
+    def count(nbytes: int) -> None:
+        nonlocal done
+        done = min(done + nbytes, expected)
 
     def draw() -> None:
         if finished.wait(DELAY_SECONDS):
@@ -33,7 +37,7 @@ def progress_bar(
         with tqdm(
             desc=description,
             total=expected or None,
-            initial=min(done(), expected or sys.maxsize),
+            initial=done,
             unit="B",
             unit_scale=True,
             unit_divisor=1024,
@@ -41,13 +45,13 @@ def progress_bar(
             leave=False,
         ) as bar:
             while not finished.wait(_REFRESH_SECONDS):
-                bar.n = min(done(), expected or sys.maxsize)
+                bar.n = done
                 bar.refresh()
 
     thread = threading.Thread(target=draw, name="lowmem_ckpt progress", daemon=True)
     thread.start()
     try:
-        yield
+        yield count
     finally:
         finished.set()
         thread.join()

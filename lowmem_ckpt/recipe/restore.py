@@ -1,29 +1,21 @@
 """Loads several recoverables, in an order that changes as little as possible before a fault."""
 
 import contextlib
-import functools
+import dataclasses
 import gc
 import logging
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from speechbrain.utils import checkpoints
 
 from lowmem_ckpt.errors import CheckpointError, CheckpointMismatchError, DamagedCheckpointError
-from lowmem_ckpt.formats.tensor_file import Path
+from lowmem_ckpt.recipe.hook_steps import SpeechBrainHookStep, UserHookStep, is_speechbrains
 from lowmem_ckpt.recipe.progress import progress_bar
 from lowmem_ckpt.recipe.reach import can_reach
-from lowmem_ckpt.recipe.steps import (
-    LoadHook,
-    SpeechBrainHookStep,
-    StateDictStep,
-    Step,
-    StreamStep,
-    UserHookStep,
-)
+from lowmem_ckpt.recipe.steps import Request, StateDictStep, Step, StreamStep
 from lowmem_ckpt.streaming.options import StreamOptions
 
 logger = logging.getLogger(__name__)
@@ -31,34 +23,33 @@ logger = logging.getLogger(__name__)
 _SPEECHBRAIN_RECOVERY = checkpoints.torch_recovery
 
 
-@dataclass(frozen=True)
-class Request:
-    name: str
-    obj: Any
-    path: Path
-    hook: LoadHook
-
-
-def torch_recovery(obj: Any, path: Path, end_of_epoch: bool) -> None:
+def torch_recovery(obj: Any, path: str | os.PathLike[str], end_of_epoch: bool) -> None:
     """Load a state dict from `path` into `obj`, like SpeechBrain's hook of this name.
 
     A module or an optimizer is filled in place, with 32 MiB of host memory.
     """
-    restore([Request(type(obj).__name__, obj, path, torch_recovery)], end_of_epoch, StreamOptions())
+    request = Request(type(obj).__name__, obj, path, torch_recovery, end_of_epoch)
+    changed: list[str] = []
+    with reporting_changes(changed):
+        restore([request], StreamOptions(), changed)
+
+
+def is_torch_recovery(hook: object) -> bool:
+    return hook is torch_recovery or hook is _SPEECHBRAIN_RECOVERY
 
 
 def restore(
-    requests: list[Request], end_of_epoch: bool, options: StreamOptions, verify_first: bool = False
+    requests: list[Request],
+    options: StreamOptions,
+    changed: list[str],
+    verify_first: bool = False,
+    once_open: Callable[[], None] = lambda: None,
 ) -> None:
-    """Index all files, check all objects, and only then load."""
-    done = 0
+    """Open all files, check all objects, and only then load.
 
-    def count(nbytes: int) -> None:
-        nonlocal done
-        done += nbytes
-
-    options = StreamOptions(options.buffer_size, options.verify, count)
-    steps = [_step(request, end_of_epoch, options) for request in requests]
+    If this raises, the names of the recoverables that it has touched are added to `changed`.
+    """
+    steps = [_step(request) for request in requests]
     early, late = _schedule(steps)
     # A hook cannot be undone, so none runs before every file has passed.
     verified_first = steps if verify_first else late
@@ -67,9 +58,10 @@ def restore(
         return _file_sizes([*(s for s in steps if s.streams), *verified_first])
 
     try:
-        with progress_bar("Loading checkpoint", total, lambda: done), _collector_paused():
+        with progress_bar("Loading checkpoint", total) as count, _collector_paused():
             for step in steps:
-                step.open()
+                step.open(dataclasses.replace(options, on_progress=count))
+            once_open()
             unsettled = _check(steps)
             for step in verified_first:
                 step.verify()
@@ -78,16 +70,44 @@ def restore(
                     step.check()
                 step.load()
                 step.close()
-    except CheckpointError as error:
-        error.args = (f"{error}\n{_what_changed(steps, error)}",)
-        raise
-    except Exception as error:
-        if any(step.has_changed for step in steps):
-            logger.error("A load stopped with %r. %s", error, _what_changed(steps, error))
+    except BaseException:
+        changed += [step.name for step in steps if step.has_changed and step.name not in changed]
         raise
     finally:
         for step in steps:
             step.close()
+
+
+@contextlib.contextmanager
+def reporting_changes(changed: list[str]) -> Iterator[None]:
+    """End each error of ours by saying what has changed. For other errors, log it."""
+    try:
+        yield
+    except CheckpointError as error:
+        message = str(error).partition(_MIXED)[0].removesuffix(_UNCHANGED).rstrip()
+        error.args = (f"{message}\n{_describe(changed, error)}",)
+        raise
+    except Exception as error:
+        if changed:
+            logger.error("A load stopped with %r. %s", error, _describe(changed, error))
+        raise
+
+
+_UNCHANGED = "Nothing was changed."
+_MIXED = "The objects are now mixed:"
+
+
+def _describe(changed: list[str], error: Exception) -> str:
+    if not changed:
+        return _UNCHANGED
+    names = ", ".join(f'"{name}"' for name in changed)
+    advice = ""
+    if isinstance(error, DamagedCheckpointError):
+        advice = ' verify="first" finds a bad checksum before anything changes.'
+    return (
+        f"{_MIXED} {names} had already changed, wholly or in part. "
+        f"Load a checkpoint before you use them.{advice}"
+    )
 
 
 @contextlib.contextmanager
@@ -103,14 +123,11 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _step(request: Request, end_of_epoch: bool, options: StreamOptions) -> Step:
-    name, obj, path, hook = request.name, request.obj, request.path, request.hook
-    if hook is torch_recovery or hook is _SPEECHBRAIN_RECOVERY:
-        streams = isinstance(obj, torch.nn.Module | torch.optim.Optimizer)
-        return (StreamStep if streams else StateDictStep)(name, obj, path, options)
-    is_builtin = str(getattr(hook, "__module__", "")).startswith("speechbrain.")
-    call = functools.partial(hook, obj, path, end_of_epoch)
-    return (SpeechBrainHookStep if is_builtin else UserHookStep)(name, obj, path, options, call)
+def _step(request: Request) -> Step:
+    if is_torch_recovery(request.hook):
+        streams = isinstance(request.obj, torch.nn.Module | torch.optim.Optimizer)
+        return (StreamStep if streams else StateDictStep)(request)
+    return (SpeechBrainHookStep if is_speechbrains(request.hook) else UserHookStep)(request)
 
 
 def _schedule(steps: list[Step]) -> tuple[list[Step], list[Step]]:
@@ -127,18 +144,18 @@ def _schedule(steps: list[Step]) -> tuple[list[Step], list[Step]]:
 def _check(steps: list[Step]) -> list[Step]:
     """Raise for a certain mismatch. Return the steps that an earlier one may still affect."""
     unsettled = []
-    hooks: list[object] = []
+    hooks_and_objects: list[object] = []
     has_lazy_module = False
     for step in steps:
         try:
             step.check()
         except CheckpointMismatchError:
-            if not can_reach(hooks, step.obj):
+            if not can_reach(hooks_and_objects, step.obj):
                 raise
-        if hooks or has_lazy_module:
+        if step.streams and (hooks_and_objects or has_lazy_module):
             unsettled.append(step)
         if type(step) is UserHookStep:
-            hooks.append(step.hook)
+            hooks_and_objects += [step.request.hook, step.obj]
         if isinstance(step.obj, torch.nn.Module):
             has_lazy_module |= any(map(torch.nn.parameter.is_lazy, step.obj.parameters()))
     return unsettled
@@ -150,16 +167,3 @@ def _file_sizes(steps: Iterable[Step]) -> int:
         with contextlib.suppress(OSError):
             total += os.path.getsize(step.path)
     return total
-
-
-def _what_changed(steps: list[Step], error: Exception) -> str:
-    changed = ", ".join(f'"{step.name}"' for step in steps if step.has_changed)
-    if not changed:
-        return "Nothing was changed."
-    advice = ""
-    if isinstance(error, DamagedCheckpointError):
-        advice = ' verify="first" finds a bad checksum before anything changes.'
-    return (
-        f"The objects are now mixed: {changed} had already changed, wholly or in part. "
-        f"Load a checkpoint before you use them.{advice}"
-    )

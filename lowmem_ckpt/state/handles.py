@@ -147,7 +147,8 @@ class Loading(TorchFunctionMode):
         if func in _ALIASING:
             return func(*args, **kwargs) if handle is None else self._new_handle(handle.content)
         if handle is not None and (func in _CLONING or (self._lazy_casts and func in _CASTING)):
-            if (derived := self._derive(handle, func, args[1:], kwargs)) is not None:
+            derived = self._derive(handle, func, args[1:], kwargs)
+            if derived is not None:
                 return derived
         try:
             self._flush()

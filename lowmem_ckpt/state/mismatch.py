@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lowmem_ckpt.errors import CheckpointMismatchError
-from lowmem_ckpt.formats.tensor_file import Path, TensorFile
+from lowmem_ckpt.errors import CheckpointMismatchError, Path
+from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import Call, as_stored_tensor
 
 _SHOWN = 5

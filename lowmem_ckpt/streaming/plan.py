@@ -10,12 +10,11 @@ from dataclasses import dataclass, field
 import torch
 
 from lowmem_ckpt.streaming.memory import raw_bytes
+from lowmem_ckpt.streaming.staging import ALIGNMENT
 from lowmem_ckpt.streaming.stored import Record, StoredTensor, is_dense, same_layout, span
 
 Copy = tuple[StoredTensor, torch.Tensor]
 
-# The widest element. No cut at a multiple of it splits an element.
-ALIGNMENT = 16
 # A batch that needs no buffer: long enough to hide its hand-over, short enough to share evenly.
 _DIRECT_BATCH = 16 * 1024 * 1024
 # With the gaps between them, the pieces of a batch stay below the system's limit for one call.

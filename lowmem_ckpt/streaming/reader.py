@@ -1,25 +1,21 @@
 """Fills tensors from one file. Threads read and checksum; the caller's thread copies."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain, islice
 
 import torch
 from zlib_ng import zlib_ng
 
-from lowmem_ckpt.streaming.memory import allocate, raw_bytes
+from lowmem_ckpt.streaming.memory import allocate
 from lowmem_ckpt.streaming.options import StreamOptions, thread_count
-from lowmem_ckpt.streaming.plan import ALIGNMENT, Batch, Copy, Piece, blocks, plan_batches
+from lowmem_ckpt.streaming.pipeline import run_batches
+from lowmem_ckpt.streaming.plan import Batch, Copy, Piece, blocks, plan_batches
 from lowmem_ckpt.streaming.source import Inflater, Source
-from lowmem_ckpt.streaming.staging import Buffer, Staging
+from lowmem_ckpt.streaming.staging import ALIGNMENT, Buffer, Staging, share_budget
 from lowmem_ckpt.streaming.stored import DamagedRecordError, Record, StoredTensor, span
 
 # One read is this long, so that the checksum finds its bytes in the cache. Shorter slices are
 # slower, since each read and each checksum hands over the GIL.
 _SLICE = 1024 * 1024
-# Larger buffers fall out of the shared cache and gain nothing.
-_MAX_BUFFER = 4 * 1024 * 1024
 # Records that only a header separates are read in one call.
 _MAX_GAP = 512
 
@@ -60,50 +56,24 @@ class Reader:
             return
         # A deflated record can only be read in order.
         threads = 1 if any(r.deflated_size is not None for r in work) else thread_count()
-        count, size = _share_budget(self._options.buffer_size, threads)
+        count, size = share_budget(self._options.buffer_size, threads)
         size = min(size, sum(record.size + ALIGNMENT for record in work) // ALIGNMENT * ALIGNMENT)
         staging = Staging(count, size, devices)
-        batches = plan_batches(work, size, self._must_read_whole)
-        first = list(islice(batches, 2))
         try:
-            if len(first) == 1:  # Not worth starting a thread.
-                buffer = staging.take() if first[0].buffer_size else None
-                self._read(first[0], buffer)
-                self._deliver(first[0], buffer, staging)
-            elif first:
-                self._run_on_threads(chain(first, batches), staging, threads)
+            run_batches(
+                plan_batches(work, size, self._must_read_whole),
+                staging,
+                threads,
+                work=self._read,
+                after=lambda batch, buffer: self._deliver(batch, buffer, staging),
+            )
         finally:
             self._inflater = None
             self._running_crcs.clear()
-            staging.finish()
-
-    def _run_on_threads(self, batches: Iterator[Batch], staging: Staging, threads: int) -> None:
-        pending: deque[tuple[Future[None], Batch, Buffer | None]] = deque()
-
-        def deliver_oldest() -> None:
-            future, batch, buffer = pending.popleft()
-            future.result()
-            self._deliver(batch, buffer, staging)
-
-        pool = ThreadPoolExecutor(threads, thread_name_prefix="lowmem_ckpt")
-        try:
-            for batch in batches:
-                buffer = None
-                while batch.buffer_size and not (buffer := staging.take()):
-                    deliver_oldest()
-                pending.append((pool.submit(self._read, batch, buffer), batch, buffer))
-            while pending:
-                deliver_oldest()
-        finally:
-            # No thread may write to a tensor after we have returned or raised.
-            pool.shutdown(cancel_futures=True)
 
     def _read(self, batch: Batch, buffer: Buffer | None) -> None:
         """Read the pieces of a batch, and note the checksum of each."""
-        space = memoryview(b"")
-        if buffer:
-            buffer.wait()
-            space = raw_bytes(buffer.data)
+        space = buffer.ready_bytes() if buffer else memoryview(b"")
         for group in _neighbours(batch.pieces, space):
             self._read_neighbours(group)
             if self._options.verify:
@@ -132,8 +102,6 @@ class Reader:
                 for copy in piece.copies:
                     for target, values in blocks(piece, data, *copy):
                         staging.copy(target, values)
-        if buffer:
-            staging.give_back(buffer)
         if self._options.on_progress:
             self._options.on_progress(batch.size)
 
@@ -158,14 +126,6 @@ class Reader:
             self._verified.add(record)
         else:
             raise DamagedRecordError(record, "fails its CRC32 checksum")
-
-
-def _share_budget(budget: int, threads: int) -> tuple[int, int]:
-    """Return how many buffers to use and their size: two for each thread, and one for casts."""
-    count = 2 * threads
-    size = min(budget // (count + 1), _MAX_BUFFER)
-    # torch rounds pinned allocations up to a power of two.
-    return count, max(ALIGNMENT, 1 << size.bit_length() >> 1)
 
 
 def _neighbours(

@@ -38,7 +38,7 @@ class Source:
         while done < size and (count := self._read_once(views, offset + done)):
             done += count
             if done < size:
-                views = _skip(views, count)
+                views = skip(views, count)
         return done
 
     def prefetch(self, offset: int, size: int) -> None:
@@ -61,7 +61,8 @@ class Source:
             raise
 
 
-def _skip(views: Sequence[memoryview], count: int) -> list[memoryview]:
+def skip(views: Sequence[memoryview], count: int) -> list[memoryview]:
+    """Drop the first `count` bytes."""
     for position, view in enumerate(views):
         if count < len(view):
             return [view[count:], *views[position + 1 :]]

@@ -1,4 +1,4 @@
-"""Host buffers, and the copies from them into tensors on any device.
+"""Host buffers, and the copies between them and tensors on any device.
 
 All of this runs on the caller's thread, where its streams and grad mode apply.
 """
@@ -8,21 +8,35 @@ from dataclasses import dataclass, field
 
 import torch
 
+from lowmem_ckpt.streaming.memory import raw_bytes
 from lowmem_ckpt.streaming.stored import dense_run, is_dense, same_layout
 
+# The widest element. No cut at a multiple of it splits an element.
+ALIGNMENT = 16
+# Larger buffers fall out of the cache and gain nothing.
+_MAX_BUFFER = 4 * 1024 * 1024
 # More transfers than this for one block cost more than a temporary of its size on the device.
 _MAX_RUNS = 1024
+
+
+def share_budget(budget: int, threads: int) -> tuple[int, int]:
+    """Return how many buffers to use and their size: two for each thread, and one for casts."""
+    count = 2 * threads
+    size = min(budget // (count + 1), _MAX_BUFFER)
+    # torch rounds pinned allocations up to a power of two.
+    return count, max(ALIGNMENT, 1 << size.bit_length() >> 1)
 
 
 @dataclass
 class Buffer:
     data: torch.Tensor
-    # Transfers to a GPU that may still be reading it.
+    # Transfers to or from a GPU that may still be using it.
     transfers: list["torch.cuda.Event"] = field(default_factory=list)
 
-    def wait(self) -> None:
+    def ready_bytes(self) -> memoryview:
         while self.transfers:
             self.transfers.pop().synchronize()
+        return raw_bytes(self.data)
 
 
 class Staging:
@@ -37,18 +51,21 @@ class Staging:
             device: torch.cuda.Stream(device) for device in devices if device.type == "cuda"
         }
         for device, stream in self._streams.items():
-            # Kernels that are still queued may use the tensors that we overwrite.
+            # Kernels that are still queued may read or write the same tensors.
             stream.wait_stream(torch.cuda.current_stream(device))
 
     def take(self) -> Buffer | None:
-        """Return a buffer, or None if all are taken. Wait for it before writing to it."""
+        """Return a buffer, or None if all are taken."""
         if self._unmade:
             self._unmade -= 1
             return self._new_buffer()
         return self._free.pop(0) if self._free else None
 
-    def give_back(self, buffer: Buffer) -> None:
+    def note_transfers(self, buffer: Buffer) -> None:
         buffer.transfers += [stream.record_event() for stream in self._streams.values()]
+
+    def give_back(self, buffer: Buffer) -> None:
+        self.note_transfers(buffer)
         self._free.append(buffer)
 
     def finish(self) -> None:
@@ -64,6 +81,13 @@ class Staging:
                 self._upload(target, values, non_blocking=True)
         else:
             self._upload(target, values, non_blocking=False)
+
+    def download(self, space: torch.Tensor, data: torch.Tensor) -> None:
+        if stream := self._streams.get(data.device):
+            with torch.cuda.stream(stream):
+                space.copy_(data, non_blocking=True)
+        else:
+            space.copy_(data)
 
     def _upload(self, target: torch.Tensor, values: torch.Tensor, non_blocking: bool) -> None:
         # Given another dtype or layout, torch would convert in a temporary on the device.

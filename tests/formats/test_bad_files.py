@@ -43,31 +43,32 @@ def test_a_flipped_bit_names_file_and_key(tmp_path, name, record, key):
     flip_bit(path, record_start(path, record) + 5)
     with pytest.raises(DamagedCheckpointError) as raised:
         load(tmp_path, model=model, optimizer=optimizer)
-    for part in (str(path), repr(key), "another checkpoint", "mixed", f'"{name}"'):
+    for part in (str(path), repr(key), "from a copy", "mixed", f'"{name}"'):
         assert part in str(raised.value)
 
 
 def test_verify_first_changes_nothing_and_false_checks_nothing(tmp_path):
     saved_model, saved = trained()
-    path = save(tmp_path, model=saved_model, optimizer=saved).paramfiles["optimizer"]
+    checkpoint = save(tmp_path, model=saved_model, optimizer=saved)
+    path = checkpoint.paramfiles["optimizer"]
     flip_bit(path, record_start(path, "data/11"))
     model, optimizer = trained(seed=1)
     before = snapshot(model), snapshot(optimizer)
     with pytest.raises(DamagedCheckpointError, match="Nothing was changed"):
         load(tmp_path, {"verify": "first"}, model=model, optimizer=optimizer)
     assert_same((model.state_dict(), optimizer.state_dict()), before)
-    load(tmp_path, {"verify": False}, optimizer=optimizer)
+    Checkpointer(tmp_path, {"optimizer": optimizer}, verify=False).load_checkpoint(checkpoint)
     assert_same(optimizer.state_dict(), torch.load(path))
 
 
 def test_damage_outside_a_view_or_in_an_overwritten_tensor_is_found(tmp_path):
     saved = Buffers(a=torch.randn(4), b=torch.randn(100)[:4])
     for record, offset in (("data/0", 0), ("data/1", 300)):
-        path = save(tmp_path, model=saved).paramfiles["model"]
+        path = save(tmp_path / record, model=saved).paramfiles["model"]
         flip_bit(path, record_start(path, record) + offset)
         tied = torch.zeros(4)
         with pytest.raises(DamagedCheckpointError):
-            load(tmp_path, model=Buffers(a=tied, b=tied))
+            load(tmp_path / record, model=Buffers(a=tied, b=tied))
 
 
 @pytest.mark.parametrize("change", [None, "deflated", "before_1_6"])

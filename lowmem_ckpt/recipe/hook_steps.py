@@ -1,0 +1,178 @@
+"""How one recoverable is checked and loaded, where a hook reads the file itself."""
+
+import codecs
+import contextlib
+import copy
+import os
+import pickle
+import re
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lowmem_ckpt.errors import CheckpointError, damaged, replaced, unsafe
+from lowmem_ckpt.formats import numpy_scalars, torch_layouts
+from lowmem_ckpt.formats.tensor_file import TensorFile, verify_if_zip
+from lowmem_ckpt.formats.torch_pickle import untrusted
+from lowmem_ckpt.recipe.absent_devices import absent_devices_go_to_cpu
+from lowmem_ckpt.recipe.steps import Step
+from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint
+from lowmem_ckpt.store.listing import unixtime_of
+from lowmem_ckpt.streaming.options import StreamOptions
+from lowmem_ckpt.streaming.source import Source
+
+_COPY_SIZE = 1024 * 1024
+# What a parser raises for content that it cannot make sense of.
+_PARSE_ERRORS = (
+    EOFError, LookupError, SyntaxError, TypeError, ValueError,
+    pickle.UnpicklingError, yaml.YAMLError,
+)  # fmt: skip
+# The hooks of these read a few lines and set attributes, so they can be tried on a copy.
+_SIMPLE_HOOKS = {
+    "speechbrain.core",
+    "speechbrain.dataio.dataloader",
+    "speechbrain.utils.epoch_loop",
+}
+
+
+def is_speechbrains(hook: object) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("speechbrain.")
+
+
+class UserHookStep(Step):
+    """A hook that may do anything, with a file of any format, or a folder."""
+
+    source: Source | None = None
+
+    def open(self, options: StreamOptions) -> None:
+        if os.path.isfile(self.path):
+            # Held open, since a trainer may delete the checkpoint before the hook's turn.
+            self.source = Source(self.path)
+            self._unixtime = unixtime_of(Path(self.path).parent)
+        super().open(options)
+
+    def verify(self) -> None:
+        if self.source and self.options.verify:
+            verify_if_zip(self.source, self.options)
+
+    def load(self) -> None:
+        self.has_changed = True
+        with self._readable_path() as path:
+            self._call(self.obj, path)
+
+    def close(self) -> None:
+        if self.source:
+            self.source.close()
+
+    def _call(self, obj: Any, path: Any) -> None:
+        try:
+            with absent_devices_go_to_cpu():
+                self.request.hook(obj, path, self.request.end_of_epoch)
+        except CheckpointError:
+            raise
+        except Exception as error:
+            if explained := self._explain(error):
+                raise explained from error
+            raise
+
+    def _explain(self, error: Exception) -> CheckpointError | None:
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        if refused and isinstance(error, pickle.UnpicklingError):
+            return unsafe(self.path, untrusted(refused[1]))
+        is_torch_file = self.source and torch_layouts.is_torch_file(self.source)
+        if self.is_edited and not is_torch_file and isinstance(error, _PARSE_ERRORS):
+            return self._unreadable(error)
+        return None
+
+    def _unreadable(self, error: Exception) -> CheckpointError:
+        return damaged(self.path, f'"{self.name}" cannot read it ({error!r})')
+
+    @contextlib.contextmanager
+    def _readable_path(self) -> Iterator[Any]:
+        source, folder = self.source, Path(self.path).parent
+        if source is None:
+            yield self.path
+        elif unixtime_of(folder) == self._unixtime:
+            yield self.path
+            if unixtime_of(folder) not in (self._unixtime, None):
+                raise replaced(folder)
+        else:
+            blocks = (source.read(at, _COPY_SIZE) for at in range(0, source.size, _COPY_SIZE))
+            with _temporary_file(source.path.name, blocks) as path:
+                yield path
+
+
+class SpeechBrainHookStep(UserHookStep):
+    """One of SpeechBrain's hooks. It touches only its own object."""
+
+    _is_torch_file = False
+    # The content as the hook expects it, where an editor has left it otherwise.
+    _tidy_text: bytes | None = None
+
+    def open(self, options: StreamOptions) -> None:
+        super().open(options)
+        if self.source is None:
+            return
+        if self.source.size == 0:
+            raise damaged(self.path, "it is empty")
+        self._is_torch_file = torch_layouts.is_torch_file(self.source)
+        if self._is_torch_file:
+            TensorFile(self.path, options).close()
+        else:
+            self._tidy_text = _tidy(self.source, self._is_simple())
+
+    def check(self) -> None:
+        if self._is_simple():
+            with self._readable_path() as path, warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self._call(copy.copy(self.obj), path)
+
+    def _is_simple(self) -> bool:
+        return self.request.hook.__module__ in _SIMPLE_HOOKS
+
+    def _call(self, obj: Any, path: Any) -> None:
+        with numpy_scalars.allowed_in_torch_load():
+            super()._call(obj, path)
+
+    def _explain(self, error: Exception) -> CheckpointError | None:
+        if is_torch_complaint(error):
+            return as_mismatch(self.path, self.name, error)
+        explained = super()._explain(error)
+        if explained or not isinstance(error, _PARSE_ERRORS):
+            return explained
+        return self.rejected(error) if self._is_torch_file else self._unreadable(error)
+
+    def _readable_path(self) -> Any:
+        if self._tidy_text is None:
+            return super()._readable_path()
+        return _temporary_file(Path(self.path).name, [self._tidy_text])
+
+
+def _tidy(source: Source, is_simple: bool) -> bytes | None:
+    """Undo a byte-order mark, and a line end after the `None` of a loader without a position."""
+    start = source.read(0, 8)
+    if is_simple and start.rstrip() == b"None" and len(start) > len(b"None"):
+        return b"None"
+    if start.startswith(codecs.BOM_UTF8):
+        encoding = "utf-8-sig"
+    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        return None
+    try:
+        text = source.read(0, source.size).decode(encoding)
+    except UnicodeError as error:
+        raise damaged(source.path, f"it is not valid text ({error})") from None
+    return (text.rstrip() if is_simple else text).encode()
+
+
+@contextlib.contextmanager
+def _temporary_file(name: str, blocks: Iterable[bytes | bytearray]) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        with open(Path(folder, name), "wb") as file:
+            file.writelines(blocks)
+        yield Path(folder, name)

@@ -1,0 +1,112 @@
+"""Loads one checkpoint folder, and keeps the record of its damage."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from speechbrain.utils.checkpoints import Checkpoint
+
+from lowmem_ckpt.errors import CheckpointError, damaged, finding_of, replaced
+from lowmem_ckpt.recipe.hook_steps import is_speechbrains
+from lowmem_ckpt.recipe.recoverables import Recoverable
+from lowmem_ckpt.recipe.restore import is_torch_recovery, restore
+from lowmem_ckpt.recipe.steps import Request, was_edited
+from lowmem_ckpt.store import listing, manifest, meta
+from lowmem_ckpt.store.damage import DamageLog
+from lowmem_ckpt.streaming.options import StreamOptions
+
+
+@dataclass
+class Loader:
+    recoverables: Sequence[Recoverable]
+    allow_partial_load: bool
+    options: StreamOptions
+    verify_first: bool
+    damage_log: DamageLog
+    # The recoverables that failed loads have touched.
+    changed: list[str] = field(default_factory=list)
+
+    @property
+    def needs(self) -> listing.Needs:
+        required = [r.name for r in self.recoverables if not r.is_optional]
+        return listing.Needs(
+            required=[] if self.allow_partial_load else required,
+            never_empty=[
+                r.name
+                for r in self.recoverables
+                if is_torch_recovery(r.load_hook) or is_speechbrains(r.load_hook)
+            ],
+        )
+
+    def scan(self, root: Path) -> list[listing.Folder]:
+        return listing.scan(root, self.needs, self.damage_log)
+
+    def load(self, checkpoint: Checkpoint, unixtime: float | None) -> None:
+        """Load the files of the save that was made at `unixtime`, and of no other."""
+        folder = Path(checkpoint.path)
+
+        def require_same_save() -> None:
+            # Under a reused name, the files that were opened could come from two saves.
+            if listing.unixtime_of(folder) != unixtime:
+                raise replaced(folder)
+
+        entries = {folder / name: entry for name, entry in (manifest.read(folder) or {}).items()}
+        try:
+            self._check_meta(folder / meta.FILE_NAME, entries)
+            present = [r for r in self.recoverables if self._has_file(checkpoint, r)]
+            requests = [_request(checkpoint, recoverable, entries) for recoverable in present]
+            restore(requests, self.options, self.changed, self.verify_first, require_same_save)
+        except CheckpointError as error:
+            finding = finding_of(error)
+            is_same_save = unixtime is not None and listing.unixtime_of(folder) == unixtime
+            if finding and Path(finding.path).parent == folder and is_same_save:
+                self.damage_log.add(Path(finding.path), finding.cause)
+            raise
+        if self.options.verify:
+            self.damage_log.clear(folder, [Path(request.path).name for request in requests])
+
+    def _check_meta(self, path: Path, entries: Mapping[Path, manifest.Entry]) -> None:
+        if not path.exists():
+            return  # A `Checkpoint` can be put together by hand.
+        try:
+            meta.decode(path.read_bytes())
+        except meta.UnreadableMetaError as error:
+            raise damaged(path, error) from None
+        if self.options.verify:
+            was_edited(path, entries.get(path))
+
+    def _has_file(self, checkpoint: Checkpoint, recoverable: Recoverable) -> bool:
+        folder, file_name = Path(checkpoint.path), f"{recoverable.name}{listing.SUFFIX}"
+        path = checkpoint.paramfiles.get(recoverable.name)
+        # A path that the user has put there may mean anything to the user's hook.
+        if path is not None and (path != folder / file_name or path.exists()):
+            return True
+        if path is not None and not folder.exists():
+            raise replaced(folder)
+        if self.allow_partial_load:
+            return False
+        missing = f'{folder} has no {file_name} for "{recoverable.name}"'
+        if recoverable.is_optional:
+            warnings.warn(f"{missing}, which is left as it is.", stacklevel=2)
+            return False
+        for found in self.scan(folder.parent) if folder.exists() else ():
+            if found.path == folder and file_name in found.damage:
+                raise damaged(folder / file_name, found.damage[file_name])
+        raise CheckpointError(
+            f"{missing}. To load without it, name the others in `only=`, add it with "
+            "`optional_load=True`, or set `allow_partial_load=True`."
+        )
+
+
+def _request(
+    checkpoint: Checkpoint, recoverable: Recoverable, entries: Mapping[Path, manifest.Entry]
+) -> Request:
+    name, obj, hook = recoverable.name, recoverable.obj, recoverable.load_hook
+    if hook is None:
+        raise CheckpointError(
+            f'Don\'t know how to load "{name}", a {type(obj)}. Give it a custom load hook, or use '
+            "`register_checkpoint_hooks` on its class."
+        )
+    path = checkpoint.paramfiles[name]
+    return Request(name, obj, path, hook, checkpoint.meta["end-of-epoch"], entries.get(Path(path)))

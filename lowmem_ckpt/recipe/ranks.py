@@ -1,0 +1,94 @@
+"""Lets the ranks of a save go on together, or fail together."""
+
+import contextlib
+import datetime
+import os
+import time
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from speechbrain.utils import distributed
+
+from lowmem_ckpt.errors import CheckpointError
+
+# How long a rank that has failed waits for the others to hear of it.
+_PATIENCE = datetime.timedelta(seconds=5)
+_MESSAGE_SIZE = 4096
+_FAILED = b"!"
+
+_MAIN_PROCESS_ONLY = distributed.main_process_only(print).__code__
+_RUN_ON_MAIN = distributed.run_on_main.__code__
+_side_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+
+
+def are_several() -> bool:
+    """Whether other ranks may be loading too. They need not have formed a group yet."""
+    if distributed.is_distributed_initialized():
+        return dist.get_world_size() > 1
+    return os.environ.get("WORLD_SIZE", "1") not in ("", "0", "1")
+
+
+def together(action: Callable[[], str | None]) -> str:
+    """Run `action` on every rank, and return what it returned on rank 0.
+
+    If it raises on any rank, it raises there as it is, and as a `CheckpointError` on the others.
+    """
+    if distributed.ddp_prevent_block():
+        return action() or ""
+    group = _group()
+    try:
+        result = action() or ""
+    except Exception as error:
+        with contextlib.suppress(Exception):
+            _make_up_collectives(error)
+            _, work = _announce(group, _FAILED + f"{type(error).__name__}: {error}".encode())
+            # Others may be stuck in a collective of the hook's. Only our exit frees them.
+            deadline = time.monotonic() + _PATIENCE.total_seconds()
+            while not work.is_completed() and time.monotonic() < deadline:
+                time.sleep(0.01)
+        raise
+    received, work = _announce(group, b" " + os.fsencode(result))
+    work.wait()
+    messages = [tensor.cpu().numpy().tobytes().rstrip(b"\0") for tensor in received]
+    for rank, message in enumerate(messages):
+        if message.startswith(_FAILED):
+            raise CheckpointError(f"Rank {rank} failed with {message[1:].decode(errors='replace')}")
+    return os.fsdecode(messages[0][1:])
+
+
+def _group() -> Any:
+    """With gloo, a group of our own, so that a report cannot be taken for a hook's collective.
+
+    A cluster that is set up for NCCL alone may be unable to form one, and another NCCL group
+    would take device memory.
+    """
+    if "gloo" not in dist.get_backend():
+        return None
+    if dist.group.WORLD not in _side_groups:
+        _side_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+    return _side_groups[dist.group.WORLD]
+
+
+def _announce(group: Any, message: bytes) -> tuple[list[torch.Tensor], Any]:
+    padded = bytearray(message[:_MESSAGE_SIZE].ljust(_MESSAGE_SIZE, b"\0"))
+    sent = torch.frombuffer(padded, dtype=torch.uint8)
+    if group is None:
+        sent = sent.to(torch.accelerator.current_accelerator())
+    received = [torch.empty_like(sent) for _ in range(dist.get_world_size())]
+    return received, dist.all_gather(received, sent, group=group, async_op=True)
+
+
+def _make_up_collectives(error: Exception) -> None:
+    """SpeechBrain's main-only wrappers end in collectives, which an exception skips."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if _MAIN_PROCESS_ONLY not in codes:
+        return
+    position = codes.index(_MAIN_PROCESS_ONLY)
+    if codes[position + 1 : position + 2] != [distributed.ddp_broadcast.__code__]:
+        distributed.ddp_broadcast(None)
+        if codes[position - 1] is _RUN_ON_MAIN:
+            distributed.ddp_barrier()

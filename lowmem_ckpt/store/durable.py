@@ -1,0 +1,51 @@
+"""Writing and syncing, so that a power cut cannot take back what was reported as saved."""
+
+import errno
+import os
+import sys
+from collections.abc import Container
+from pathlib import Path
+
+from lowmem_ckpt.syncing import sync_descriptor
+
+_WRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Write without syncing. The mode is left to the user's umask."""
+    descriptor = os.open(path, _WRITE, 0o666)
+    try:
+        while data:
+            data = data[os.write(descriptor, data) :]
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: Path, already_synced: Container[Path] = ()) -> None:
+    for path in folder.iterdir():
+        if path.is_symlink() or path in already_synced:
+            continue
+        if path.is_dir():
+            sync_tree(path)
+        elif path.is_file():
+            _sync(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    sync_folder(folder)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the names in a folder durable, where the system has a way to."""
+    if sys.platform == "win32":
+        return
+    try:
+        _sync(folder, os.O_RDONLY)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        sync_descriptor(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,142 @@
+"""The checkpoints in a folder, with all the damage that shows without reading their data."""
+
+import os
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lowmem_ckpt.store import damage, manifest, meta
+
+PREFIX = "CKPT"
+SUFFIX = ".ckpt"
+
+_ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
+_ZIP_END_SIZE = 22
+_MAX_ZIP_COMMENT = 65535
+_ATTEMPTS = 20
+
+
+@dataclass
+class Folder:
+    path: Path
+    # None if it cannot be read.
+    meta: dict[str, Any] | None
+    # By the name of the recoverable.
+    files: dict[str, Path]
+    has_manifest: bool
+    # The cause, by the name of the file.
+    damage: dict[str, str] = field(default_factory=dict)
+
+    def forget_damage_except(self, recoverables: Iterable[str]) -> None:
+        matters = {meta.FILE_NAME, *(name + SUFFIX for name in recoverables)}
+        self.damage = {name: cause for name, cause in self.damage.items() if name in matters}
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a checkpointer expects of a checkpoint, by the names of its recoverables."""
+
+    required: Collection[str] = ()
+    never_empty: Collection[str] = ()
+
+
+def scan(root: Path, needs: Needs, log: damage.DamageLog) -> list[Folder]:
+    """Read all checkpoints. Another process may be saving and deleting meanwhile."""
+    found: dict[tuple[str, int], Folder | None] = {}
+    present = _candidates(root)
+    for _ in range(_ATTEMPTS):
+        for key in present - found.keys():
+            try:
+                found[key] = _read(root / key[0], needs, log)
+            except OSError:
+                if key in _candidates(root):
+                    raise
+        # Only a folder that is still there was read in one piece.
+        earlier, present = present, _candidates(root)
+        if earlier == present:
+            break
+    folders = [folder for key in sorted(present) if (folder := found.get(key))]
+    _mark_torn(folders, needs)
+    return folders
+
+
+def files_of(folder: Path, names: Iterable[str]) -> dict[str, Path]:
+    """Return the files of recoverables among `names`."""
+    return {name[: -len(SUFFIX)]: folder / name for name in names if name[1:].endswith(SUFFIX)}
+
+
+def unixtime_of(folder: Path) -> float | None:
+    """Tells a checkpoint from a later one of the same name. None if there is none."""
+    try:
+        return meta.decode((folder / meta.FILE_NAME).read_bytes())["unixtime"]
+    except (OSError, meta.UnreadableMetaError):
+        return None
+
+
+def _candidates(root: Path) -> set[tuple[str, int]]:
+    with os.scandir(root) as entries:
+        return {(e.name, e.inode()) for e in entries if e.name.startswith(PREFIX) and e.is_dir()}
+
+
+def _read(path: Path, needs: Needs, log: damage.DamageLog) -> Folder | None:
+    names = os.listdir(path)
+    if meta.FILE_NAME not in names:
+        return None
+    try:
+        entries = manifest.read(path) if manifest.FILE_NAME in names else None
+    except manifest.NewerFormatError:
+        entries = {}  # It can be listed. A load says why it cannot be read.
+    files = files_of(path, names)
+    folder = Folder(path, None, files, entries is not None)
+    folder.damage = log.read(path, damage.FILE_NAME in names)
+    try:
+        with open(os.path.join(path, meta.FILE_NAME), "rb") as file:
+            folder.meta = meta.decode(file.read())
+    except meta.UnreadableMetaError as error:
+        folder.damage[meta.FILE_NAME] = str(error)
+    for name, file_path in files.items():
+        entry = (entries or {}).get(name + SUFFIX)
+        if cause := _visible_damage(file_path, entry, name in needs.never_empty):
+            folder.damage.setdefault(name + SUFFIX, cause)
+    return folder
+
+
+def _visible_damage(path: Path, entry: manifest.Entry | None, never_empty: bool) -> str | None:
+    try:
+        size = os.stat(path).st_size
+        if entry and size == entry.size:
+            return None
+        if size == 0:
+            return "it is empty" if never_empty or entry else None
+        was_zip = entry is not None and entry.directory_offset is not None
+        return "it is cut short" if _is_cut_zip(path, size, was_zip) else None
+    except (FileNotFoundError, IsADirectoryError, PermissionError):
+        return None  # Whether that matters is for a load to say.
+
+
+def _is_cut_zip(path: Path, size: int, was_zip: bool) -> bool:
+    if size < len(_ZIP_START):
+        return was_zip
+    with open(path, "rb", buffering=0) as file:
+        if file.read(len(_ZIP_START)) != _ZIP_START:
+            return False
+        for length in (_ZIP_END_SIZE, _ZIP_END_SIZE + _MAX_ZIP_COMMENT):
+            file.seek(max(0, size - length))
+            tail = file.read(length)
+            if 0 <= tail.find(_ZIP_END) <= len(tail) - _ZIP_END_SIZE:
+                return False
+    return True
+
+
+def _mark_torn(folders: list[Folder], needs: Needs) -> None:
+    """Plain SpeechBrain writes `CKPT.yaml` first, so a kill leaves it without other files."""
+    dated = [(folder.meta["unixtime"], folder) for folder in folders if folder.meta]
+    in_older: set[str] = set()
+    for _, folder in sorted(dated, key=lambda pair: pair[0]):
+        if not folder.has_manifest:
+            for name in in_older.intersection(needs.required) - folder.files.keys():
+                folder.damage[name + SUFFIX] = (
+                    "it is missing though older checkpoints have it, so the save was cut off"
+                )
+        in_older.update(folder.files)

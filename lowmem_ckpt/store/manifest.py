@@ -1,0 +1,113 @@
+"""`MANIFEST.json`: the format version, and each file's size and checksum at the time of saving."""
+
+import contextlib
+import enum
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from zlib_ng import zlib_ng
+
+from lowmem_ckpt.errors import CheckpointError
+from lowmem_ckpt.store.durable import write_file
+
+FILE_NAME = "MANIFEST.json"
+FORMAT_VERSION = 1
+
+_READ_SIZE = 1024 * 1024
+# The coarsest file times in use. An edit right after a save must not get the file's own time.
+_CLOCK_TICK_NS = 2_000_000_000
+
+
+@dataclass(frozen=True)
+class Entry:
+    size: int
+    crc32: int
+    # For a zip: where its directory starts, and the checksum from there on. The directory holds
+    # the checksums of all records, so it tells an edit without reading the data.
+    directory_offset: int | None = None
+    directory_crc32: int | None = None
+    # For a file that may have no checksum of its own, this tells an edit from decay.
+    mtime_ns: int | None = None
+
+
+class Change(enum.Enum):
+    NONE = enum.auto()
+    EDITED = enum.auto()
+    # Other bytes, though nothing has written to the file.
+    DECAYED = enum.auto()
+
+
+def write(folder: Path, known: Mapping[Path, Entry]) -> None:
+    """Describe all files below `folder`. Those that are not `known` are read."""
+    files = {}
+    for path in sorted(folder.rglob("*")):
+        if path.is_file() and not path.is_symlink():
+            entry = asdict(known.get(path) or _describe(path))
+            name = path.relative_to(folder).as_posix()
+            files[name] = {key: value for key, value in entry.items() if value is not None}
+    content = {"format_version": FORMAT_VERSION, "files": files, "crc32": _own_crc32(files)}
+    write_file(folder / FILE_NAME, json.dumps(content, indent=1).encode() + b"\n")
+
+
+def _own_crc32(files: object) -> int:
+    return zlib_ng.crc32(json.dumps(files).encode())
+
+
+def _describe(path: Path) -> Entry:
+    before = path.stat()
+    mtime_ns = None
+    # A hard link is somebody else's file too.
+    if before.st_nlink == 1:
+        with contextlib.suppress(PermissionError):
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns - _CLOCK_TICK_NS))
+            mtime_ns = path.stat().st_mtime_ns
+    return Entry(before.st_size, _crc32(path), mtime_ns=mtime_ns)
+
+
+def read(folder: str | Path) -> dict[str, Entry] | None:
+    """Return None if there is no manifest, or none that can be read: the files may be fine."""
+    try:
+        with open(os.path.join(folder, FILE_NAME), "rb") as file:
+            content = json.loads(file.read())
+        version = content["format_version"]
+        if version > FORMAT_VERSION:
+            raise NewerFormatError(
+                f"{folder} is in format version {version}, and this release of lowmem_ckpt reads "
+                f"up to version {FORMAT_VERSION}. Upgrade it."
+            )
+        files = content["files"]
+        # A flipped digit in here must not condemn a file that is whole.
+        if content["crc32"] == _own_crc32(files):
+            return {name: Entry(**entry) for name, entry in files.items()}
+    except (FileNotFoundError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        pass
+    return None
+
+
+class NewerFormatError(CheckpointError):
+    pass
+
+
+def compare(path: Path, entry: Entry) -> Change:
+    status = path.stat()
+    if status.st_size != entry.size:
+        return Change.EDITED
+    if entry.directory_offset is not None:
+        is_same = _crc32(path, entry.directory_offset) == entry.directory_crc32
+    else:
+        is_same = _crc32(path) == entry.crc32
+    if is_same:
+        return Change.NONE
+    return Change.DECAYED if status.st_mtime_ns == entry.mtime_ns else Change.EDITED
+
+
+def _crc32(path: Path, offset: int = 0) -> int:
+    crc = 0
+    with open(path, "rb", buffering=0) as file:
+        file.seek(offset)
+        while data := file.read(_READ_SIZE):
+            crc = zlib_ng.crc32(data, crc)
+    return crc

@@ -1,0 +1,157 @@
+"""Checkpoints appear and disappear by a rename, so that each is whole or absent."""
+
+import contextlib
+import errno
+import itertools
+import logging
+import os
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from lowmem_ckpt.store import claims, manifest, meta
+from lowmem_ckpt.store.durable import sync_folder, sync_tree
+from lowmem_ckpt.store.listing import PREFIX
+
+logger = logging.getLogger(__name__)
+
+_TRASH = ".deleting-"
+_STAGED = re.compile(r"\.saving-([0-9a-f]{16})(\.lock)?")
+_REPLACED = re.compile(rf"({PREFIX}\+.*)~([0-9a-f]{{16}})", re.DOTALL)
+
+
+class Staged:
+    """A checkpoint in the making, in a hidden folder. Call `close` whatever happens."""
+
+    def __init__(self, root: Path, name: object = None) -> None:
+        if name is not None and {os.sep, os.altsep, "\0"} & set(str(name)):
+            raise ValueError(f"A checkpoint's name cannot be a path, as {name!r} is.")
+        self._root = root
+        self._name = name
+        root.mkdir(parents=True, exist_ok=True)
+        clear_leftovers(root)
+        self._claim = claims.Claim(root)
+        self.folder = claims.staging_folder(root, self._claim.token)
+        try:
+            self.folder.mkdir()
+        except BaseException:
+            self.close()
+            raise
+
+    def publish(self, synced: Mapping[Path, manifest.Entry]) -> Path:
+        """Give the folder its name. `synced` describes the files that are on disk already."""
+        manifest.write(self.folder, synced)
+        sync_tree(self.folder, synced)
+        if not any(name.startswith(PREFIX) for name in os.listdir(self._root)):
+            _sync_ancestors(self._root)
+        target = self._root / f"{PREFIX}+{self._name}"
+        # The old one stays listed, so that a kill between the two renames leaves it to resume from.
+        aside = target.with_name(f"{target.name}~{self._claim.token}")
+        replaces = self._name is not None and os.path.lexists(target)
+        try:
+            if self._name is None:
+                target = self._rename_to_timestamp()
+            else:
+                if replaces:
+                    os.rename(target, aside)
+                os.rename(self.folder, target)
+            # Sync the parent too, or a power cut can undo the rename.
+            sync_folder(self._root)
+        except OSError:
+            with contextlib.suppress(OSError):
+                if not self.folder.exists():
+                    os.rename(target, self.folder)
+                if replaces and os.path.lexists(aside):
+                    os.rename(aside, target)
+                sync_folder(self._root)
+            raise
+        if replaces:
+            try:
+                delete(aside)
+            except OSError as error:
+                logger.warning("%s was replaced, and a later save will remove it: %s", aside, error)
+        return target
+
+    def _rename_to_timestamp(self) -> Path:
+        stamp = time.strftime("%Y-%m-%d+%H-%M-%S")
+        # Above all numbers in use, or a pruned checkpoint's name would go to another.
+        start = f"{PREFIX}+{stamp}+"
+        numbers = [n.removeprefix(start) for n in os.listdir(self._root) if n.startswith(start)]
+        for number in itertools.count(
+            max(map(int, filter(str.isdecimal, numbers)), default=-1) + 1
+        ):
+            target = self._root / f"{start}{number:02d}"
+            try:
+                os.rename(self.folder, target)
+                break
+            except OSError as error:
+                # Another process was first.
+                if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
+                    raise
+        return target
+
+    def close(self) -> None:
+        _remove(self.folder)
+        self._claim.release()
+
+
+def delete(folder: Path) -> None:
+    """Delete a checkpoint. This needs no free space, and a kill leaves no part of it listed."""
+    trash = _new_trash(folder.parent)
+    try:
+        os.rename(folder, trash)
+    except FileNotFoundError:
+        return  # Another process was first.
+    # Or a power cut could bring the name back without the files.
+    sync_folder(folder.parent)
+    _remove(trash)
+
+
+def clear_leftovers(root: Path) -> None:
+    """Finish what killed saves and deletions left. What cannot be cleared stops no save."""
+    for name in os.listdir(root):
+        try:
+            _clear(root, name)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            logger.warning("Could not clear %s, left by an earlier save: %s", root / name, error)
+
+
+def _clear(root: Path, name: str) -> None:
+    if name.startswith(_TRASH):
+        sync_folder(root)
+        _remove(root / name)
+    elif (staged := _STAGED.fullmatch(name)) and claims.revoke_if_dead(root, staged[1]):
+        # By a rename, so that a save that is alive after all fails and publishes nothing.
+        delete(claims.staging_folder(root, staged[1]))
+    elif (replaced := _REPLACED.fullmatch(name)) and claims.revoke_if_dead(root, replaced[2]):
+        if (root / replaced[1] / meta.FILE_NAME).exists():
+            sync_folder(root)  # The killed save may not have got to that.
+            delete(root / name)
+        else:
+            os.rename(root / name, root / replaced[1])
+
+
+def _new_trash(root: Path) -> Path:
+    return root / f"{_TRASH}{secrets.token_hex(8)}"
+
+
+def _remove(path: Path) -> None:
+    """Remove what is not listed. Whatever stays, such as a file open over NFS, is retried later."""
+    with contextlib.suppress(OSError):
+        if path.is_symlink() or path.is_file():
+            path.unlink()
+        else:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _sync_ancestors(root: Path) -> None:
+    """The folder for the checkpoints may be as new as the first of them."""
+    for parent in root.resolve().parents:
+        with contextlib.suppress(PermissionError):
+            if os.access(parent, os.W_OK):
+                sync_folder(parent)
