@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark soak
 
 demo: $(VENV)/.installed
 	$(BIN)/python recipes/demo/run.py
@@ -18,6 +18,9 @@ lint: $(VENV)/.installed-lint
 
 benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and \

@@ -22,6 +22,10 @@ def save(folder, **recoverables):
     return PlainCheckpointer(folder, recoverables).save_checkpoint()
 
 
+def save_own(folder, meta={}, **recoverables):  # noqa: B006
+    return lowmem_ckpt.Checkpointer(folder, recoverables).save_checkpoint(meta)
+
+
 def save_state(folder, state, name="model", **torch_save_options):
     """Make a checkpoint whose one file holds `state`."""
 

@@ -21,6 +21,7 @@ from tests.support import (
     record_start,
     run_python,
     save,
+    save_own,
     trained,
 )
 
@@ -55,6 +56,7 @@ def measure_all(folder):
     layers = Buffers(**{f"b{n}": row.clone() for n, row in enumerate(weight.data.chunk(32))})
     files = save(folder, model=model, optimizer=optimizer, layers=layers).paramfiles
 
+    measure("save", lambda _, **objects: save_own(f"{folder}/own", **objects), optimizer=optimizer)
     measure("live", model=model, optimizer=optimizer)
     measure("speechbrain", load_plainly, optimizer=optimizer)
     measure("fresh", optimizer=torch.optim.AdamW([weight]))

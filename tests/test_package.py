@@ -48,6 +48,7 @@ def test_importing_is_light_and_patches_nothing():
         "-c",
         """if True:
         import sys, lowmem_ckpt
+        from lowmem_ckpt.store import listing, publishing, selection
         assert not {"torch", "speechbrain"} & set(sys.modules)
         import speechbrain.utils.checkpoints as plain
         def state():

@@ -25,7 +25,8 @@ def recover(
     """Load what `choose` picks, until that works.
 
     `choose` is given the checkpoints to leave out. It returns the best of the rest, and the cause
-    for each damaged file of a checkpoint that it would have considered. `load` adds to `loader.changed`.
+    for each damaged file of a checkpoint that it would have considered.
+    `load` adds to `loader.changed`.
     """
     changed = loader.changed
     data_loaders = {r.name for r in loader.recoverables if isinstance(r.obj, _DATA_LOADERS)}

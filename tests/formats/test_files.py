@@ -20,6 +20,7 @@ from tests.support import (
     record_start,
     rezip,
     save,
+    save_own,
     save_state,
     trained,
 )
@@ -151,7 +152,8 @@ def test_plain_values_come_back_as_they_were(tmp_path, protocol):
     assert first is second and type(parameter) is torch.nn.Parameter
 
 
-def test_a_record_over_4_gib(tmp_path):
+@pytest.mark.parametrize("write", [save, save_own])
+def test_a_record_over_4_gib(tmp_path, write):
     size = 2**32 + 4096
     if shutil.disk_usage(tmp_path).free < 2 * size:
         pytest.skip("needs 8 GiB of disk")
@@ -159,8 +161,12 @@ def test_a_record_over_4_gib(tmp_path):
     data = torch.from_numpy(np.zeros(size, np.uint8))
     data[:50], data[-50:] = torch.arange(50), torch.arange(50, 100)
     saved = Buffers(head=data[:50], tail=data[-50:], after=torch.randn(3))
-    path = save(tmp_path, model=saved).paramfiles["model"]
+    path = write(tmp_path, model=saved).paramfiles["model"]
     try:
+        if write is save_own:
+            assert_same(torch.load(path, weights_only=True, mmap=True), saved.state_dict())
+            with zipfile.ZipFile(path) as archive:
+                assert archive.testzip() is None
         model = Buffers(**{name: torch.zeros_like(view) for name, view in saved.named_buffers()})
         load(tmp_path, model=model)
         assert_same(model.state_dict(), saved.state_dict())

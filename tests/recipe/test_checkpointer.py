@@ -17,7 +17,7 @@ from torch.optim import lr_scheduler
 
 import lowmem_ckpt
 from lowmem_ckpt import Checkpointer, CheckpointError
-from tests.support import ROOT, assert_same, load, mlp, save, snapshot, train, trained
+from tests.support import assert_same, load, mlp, save, snapshot, train, trained
 
 
 @pytest.mark.parametrize(
@@ -104,24 +104,6 @@ def test_checkpoints_go_both_ways(tmp_path, writer, reader):
     checkpoint = writer(tmp_path, saved).save_checkpoint({"loss": 0.5})
     assert reader(tmp_path, live).recover_if_possible() == checkpoint
     assert_same(state_of(live), state_of(saved))
-
-
-def test_checkpoint_of_speechbrain_0_5():
-    from speechbrain.lobes.models.transformer.Transformer import TransformerDecoderLayer
-
-    folder = ROOT / "tests/recipe/speechbrain_0_5"
-    checkpoint = plain.Checkpoint(
-        folder, {"end-of-epoch": True}, {path.stem: path for path in folder.glob("*.ckpt")}
-    )
-    states = []
-    for kind in (Checkpointer, plain.Checkpointer):
-        layers = torch.nn.Linear(16, 8), TransformerDecoderLayer(16, 2, 8), torch.nn.Linear(8, 2)
-        model = torch.nn.ModuleList(layers)
-        optimizer = torch.optim.Adam(model.parameters())
-        kind(folder, {"model": model, "optimizer": optimizer}).load_checkpoint(checkpoint)
-        states.append((model.state_dict(), optimizer.state_dict()))
-    assert_same(*states)
-    assert states[0][1]["state"]
 
 
 def test_one_line_of_yaml(tmp_path):

@@ -9,10 +9,15 @@ import random
 import sys
 import tempfile
 import types
+import zipfile
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lowmem_ckpt import Checkpointer
+from lowmem_ckpt.formats.archive_writer import write_archive
+from lowmem_ckpt.streaming.options import StreamOptions
+from lowmem_ckpt.streaming.sink import Sink
 from tests.support import Buffers, assert_same, load, mlp, random_views, save, train, trained
 
 
@@ -55,6 +60,33 @@ def check_optimizer(folder, device, measure, kind, dtype):
     if dtype == torch.float32:
         assert_same(optimizer.state_dict(), saved.state_dict())
     assert all(state["step"].is_cpu for state in optimizer.state.values())
+
+
+def check_saving(folder, device, measure):
+    model = mlp(3000).to(device)
+    model.tied = model[0]
+    optimizer = torch.optim.AdamW(model[:3].parameters(), foreach=False)
+    train(model[:3], optimizer)
+    checkpointer = Checkpointer(
+        folder, {"model": model, "optimizer": optimizer}, buffer_size=50_000
+    )
+    with measure() as used:
+        files = checkpointer.save_checkpoint().paramfiles
+    assert used.peak == 0
+    saved = {name: torch.load(path, map_location="cpu") for name, path in files.items()}
+    assert_same(saved, {"model": model.state_dict(), "optimizer": optimizer.state_dict()})
+    assert saved["model"]["tied.bias"].data_ptr() == saved["model"]["0.bias"].data_ptr()
+
+
+def check_writing_through_buffers(folder, device):
+    """The simulated device hands torch.save host tensors, so this goes to the layer below."""
+    data = {str(size): torch.randint(256, (size,), dtype=torch.uint8) for size in (0, 5, 64, 999)}
+    records = {name: tensor.to(device) for name, tensor in data.items()}
+    with contextlib.closing(Sink(f"{folder}/zip")) as sink:
+        write_archive(sink, {"host": memoryview(b"text"), **records}, StreamOptions(400))
+    with zipfile.ZipFile(sink.path) as archive:
+        assert archive.read("host") == b"text"
+        assert all(archive.read(name) == data[name].numpy().tobytes() for name in data)
 
 
 def check_layouts(folder, device, seed):
@@ -110,6 +142,8 @@ def main(name):
     else:
         device, measure = torch.device("cuda", 0), measure_cuda
     checks = [
+        functools.partial(check_saving, measure=measure),
+        check_writing_through_buffers,
         functools.partial(check_conversions_happen_on_the_host, measure=measure),
         *(functools.partial(check_layouts, seed=seed) for seed in range(40)),
         *(
