@@ -1,1 +1,1 @@
-"""Time and memory of lowmem_ckpt beside other loaders. Run `python -m benchmarks --help`."""
+"""Time and memory of lowmem_ckpt beside its peers. Run `python -m benchmarks --help`."""

@@ -1,7 +1,7 @@
-"""Measure the time and memory of loading a checkpoint, for lowmem_ckpt and its peers.
+"""Measure the time and memory of loading, saving and listing, for lowmem_ckpt and its peers.
 
 Writes results.json, report.md and memory.png. The exit status is 1 if a target is missed or a
-restored value is wrong. Needs Linux.
+value is wrong. Needs Linux.
 """
 
 import argparse
@@ -13,8 +13,8 @@ from pathlib import Path
 
 from benchmarks import machine, report, targets
 from benchmarks.contenders import CONTENDERS
-from benchmarks.runner import Settings, run_loads
-from benchmarks.scenarios import SCENARIOS
+from benchmarks.runner import Settings, run_scenarios
+from benchmarks.scenarios import ACTIONS, SCENARIOS
 
 
 def main() -> int:
@@ -32,21 +32,24 @@ def main() -> int:
 
     description = machine.describe(settings.device)
     scenarios = [scenario for name, scenario in SCENARIOS.items() if name in options.scenarios]
-    loads = run_loads(scenarios, settings, work_dir)
-    verdicts = targets.evaluate(loads)
+    results = run_scenarios(scenarios, settings, work_dir)
+    verdicts = targets.evaluate(results)
 
     data = {
         "machine": description,
         "settings": asdict(settings),
-        "load": {name: asdict(result) for name, result in loads.items()},
+        **{
+            action: {n: asdict(r) for n, r in results.items() if SCENARIOS[n].action == action}
+            for action in ACTIONS
+        },
         "targets": [asdict(verdict) for verdict in verdicts],
     }
     (output / "results.json").write_text(json.dumps(data, indent=1) + "\n")
-    text = report.render(description, settings, loads, verdicts)
+    text = report.render(description, settings, results, verdicts)
     (output / "report.md").write_text(text)
     print(text)
     (output / "memory.png").unlink(missing_ok=True)  # an older run's would pass for this one's
-    for result in loads.values():
+    for result in results.values():
         if result.traces:
             from benchmarks import plot
 
@@ -64,8 +67,8 @@ def _parse_options() -> argparse.Namespace:
     for flag, names in (("--scenarios", list(SCENARIOS)), ("--contenders", list(CONTENDERS))):
         text = f"any of {', '.join(names)} (default: all)"
         add(flag, nargs="+", choices=names, default=names, metavar="NAME", help=text)
-    add("--rounds", type=int, default=3, help="those about memory take one (default: %(default)s)")
-    add("--scale", type=float, default=1.0, help="factor on the size of every model but wav2vec2")
+    add("--rounds", type=int, default=5, help="those about memory take one (default: %(default)s)")
+    add("--scale", type=float, default=1.0, help="factor on every size but wav2vec2's")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="where the state lives")
     add("--no-plot", dest="plot", action="store_false", help="skip memory.png and its extra runs")
     add("--output", type=Path, default="results/benchmark", help="default: %(default)s")

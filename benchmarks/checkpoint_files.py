@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import page_cache
-from benchmarks.contenders import Contender
+from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.workloads import Workload
 
 
@@ -21,7 +21,7 @@ def write(contender: type[Contender], workload: Workload, scale: float, parent: 
     folder = parent / f"{workload.name}-{contender.format}"
     state = workload.source(scale)
     fingerprints = state.fingerprints(workload.target_dtype)
-    contender().save(folder, state)
+    CONTENDERS[contender.format]().save(folder, state)
     # How a file was written shapes its pages in the cache, so all get there by a plain read.
     # This also leaves nothing to be written back during a measurement.
     page_cache.evict(folder)

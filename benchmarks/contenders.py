@@ -1,4 +1,4 @@
-"""The loaders that are compared, each used as its documentation recommends.
+"""The libraries that are compared, each used as its documentation recommends.
 
 Peers are imported where they are used, so that one that is absent or broken stops no other.
 """
@@ -11,7 +11,7 @@ import torch
 from speechbrain.utils import checkpoints
 
 import lowmem_ckpt
-from benchmarks import floor
+from benchmarks import floor, save_floor
 from benchmarks.results import FLOOR, OURS, SPEECHBRAIN, Skipped
 from benchmarks.workloads import State
 
@@ -19,15 +19,26 @@ from benchmarks.workloads import State
 class Contender:
     name: str  # on the command line
     label: str  # in the report
-    format: str  # contenders of one format read the very same files
+    save_label: str | None = None  # where `label` speaks of loading
+    format: str  # the contender whose files it loads
     imports: tuple[str, ...] = ()
     lazy = False  # whether the optimizer is left with pages of the file, still unread
+    # What `save` syncs itself. The rest is synced for it, on the clock.
+    syncs_files = False
+    syncs_folders = False
+
+    def prepare_save(self, folder: Path, state: State) -> None:
+        """Work before the clock starts, which only the floor may do."""
 
     def save(self, folder: Path, state: State) -> None:
         raise NotImplementedError
 
-    def prepare(self, folder: Path, state: State) -> None:
-        """Work before the clock starts, which only the floor may do."""
+    def read_back(self, folder: Path, state: State) -> None:
+        """Load what `save` wrote, to check it."""
+        self.load(folder, state)
+
+    def prepare_load(self, folder: Path, state: State) -> None:
+        """Like `prepare_save`."""
 
     def load(self, folder: Path, state: State) -> None:
         raise NotImplementedError
@@ -39,19 +50,25 @@ class SpeechBrain(Contender):
     format = "speechbrain"
     checkpoint = "CKPT+benchmark"
 
+    @staticmethod
+    def checkpointer_class() -> Any:
+        return checkpoints.Checkpointer
+
     def save(self, folder: Path, state: State) -> None:
-        checkpoints.Checkpointer(folder, state.recoverables).save_checkpoint(name="benchmark")
+        self.checkpointer_class()(folder, state.recoverables).save_checkpoint(name="benchmark")
 
     def load(self, folder: Path, state: State) -> None:
-        checkpoints.Checkpointer(folder, state.recoverables).recover_if_possible()
+        self.checkpointer_class()(folder, state.recoverables).recover_if_possible()
 
 
 class LowmemCkpt(SpeechBrain):
     name = label = OURS
     imports = ("lowmem_ckpt.recipe",)
+    syncs_files = syncs_folders = True
 
-    def load(self, folder: Path, state: State) -> None:
-        lowmem_ckpt.Checkpointer(folder, state.recoverables).recover_if_possible()
+    @staticmethod
+    def checkpointer_class() -> Any:
+        return lowmem_ckpt.Checkpointer
 
 
 class TorchMmap(SpeechBrain):
@@ -68,14 +85,29 @@ class TorchMmap(SpeechBrain):
 class Floor(SpeechBrain):
     name = FLOOR
     label = "floor (preadv + CRC32)"
+    save_label = "floor (pwritev + CRC32)"
+    syncs_files = True
 
-    def prepare(self, folder: Path, state: State) -> None:
-        if not next(state.model.parameters()).is_cpu:
-            raise Skipped("it reads into host tensors only")
+    def prepare_save(self, folder: Path, state: State) -> None:
+        self._require_host(state)
+        self._save_plan = save_floor.Plan(folder / "bytes", state)
+
+    def save(self, folder: Path, state: State) -> None:
+        self._save_plan.run()
+
+    def read_back(self, folder: Path, state: State) -> None:
+        save_floor.read_back(folder / "bytes", state)
+
+    def prepare_load(self, folder: Path, state: State) -> None:
+        self._require_host(state)
         self._plan = floor.Plan(folder / self.checkpoint, state)
 
     def load(self, folder: Path, state: State) -> None:
         self._plan.run()
+
+    def _require_host(self, state: State) -> None:
+        if not next(state.model.parameters()).is_cpu:
+            raise Skipped("it works on host tensors only")
 
 
 class Safetensors(Contender):
@@ -83,6 +115,7 @@ class Safetensors(Contender):
 
     name = "safetensors"
     label = "safetensors (mmap)"
+    save_label = "safetensors"
     format = "safetensors"
     imports = ("safetensors.torch",)
     lazy = True
@@ -129,6 +162,7 @@ class DistributedCheckpoint(Contender):
     name = format = "dcp"
     label = "torch.distributed.checkpoint"
     imports = ("torch.distributed.checkpoint.state_dict",)
+    syncs_files = True
 
     def save(self, folder: Path, state: State) -> None:
         from torch.distributed.checkpoint import save
@@ -210,3 +244,6 @@ CONTENDERS: dict[str, type[Contender]] = {
     )
 }
 PEERS = tuple(name for name in CONTENDERS if name not in (OURS, FLOOR))
+# The other two are only ways to load.
+SAVERS = tuple(name for name in CONTENDERS if name not in (TorchMmap.name, SafetensorsPread.name))
+CHECKPOINTERS: dict[str, type[SpeechBrain]] = {OURS: LowmemCkpt, SPEECHBRAIN: SpeechBrain}

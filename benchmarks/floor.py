@@ -1,4 +1,4 @@
-"""The floor: `preadv` and CRC32 on threads, straight into tensors, and nothing else.
+"""The floor of a load: `preadv` and CRC32 on threads, straight into tensors, and nothing else.
 
 `Plan` works out every read from SpeechBrain's files beforehand. Only `Plan.run` is timed.
 """
@@ -24,7 +24,7 @@ from benchmarks.workloads import State
 READ_BYTES = 4 << 20
 TASK_BYTES = 32 << 20  # long enough that threads rarely fault on the same huge page
 _MAX_GAP = 4096  # zip headers between small tensors are read along, to save system calls
-_MAX_PARTS = 1024  # IOV_MAX
+MAX_PARTS = 1024  # IOV_MAX
 _ALIGNMENT = 64
 
 
@@ -109,7 +109,7 @@ class Plan:
     def _plan_model(self, path: Path) -> list[Record]:
         saved, records = _index(path)
         for name, tensor in self._state.model.state_dict().items():
-            records[saved[name]].memory = _memory_of(tensor)
+            records[saved[name]].memory = memory_of(tensor)
         return list(records.values())
 
     def _plan_optimizer(self, path: Path) -> list[Record]:
@@ -121,7 +121,7 @@ class Plan:
             live = self._state.optimizer.state.get(parameter)
             for key, tensor in saved["state"][number].items():
                 if live:
-                    records[tensor].memory = _memory_of(live[key])
+                    records[tensor].memory = memory_of(live[key])
                 else:
                     self._missing.append((parameter, key, records[tensor]))
         return list(records.values())
@@ -133,7 +133,7 @@ class Plan:
                 size = min(READ_BYTES, record.size - start)
                 read = reads[-1]
                 gap = record.offset + start - read.offset - read.size
-                is_full = read.size + size > READ_BYTES or len(read.parts) + 2 > _MAX_PARTS
+                is_full = read.size + size > READ_BYTES or len(read.parts) + 2 > MAX_PARTS
                 if is_full or gap > _MAX_GAP:
                     read = Read(path, record.offset + start)
                     reads.append(read)
@@ -165,5 +165,5 @@ def _index(path: Path) -> tuple[Any, dict[torch.Tensor, Record]]:
     return saved, records
 
 
-def _memory_of(tensor: torch.Tensor) -> memoryview:
+def memory_of(tensor: torch.Tensor) -> memoryview:
     return tensor.detach().view(-1).view(torch.uint8).numpy().data

@@ -1,15 +1,21 @@
 """The results as Markdown."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.devices import SIMULATED
+from benchmarks.markdown import table
 from benchmarks.results import FLOOR, GIB, MIB, OURS, SPEECHBRAIN, ScenarioResult
 from benchmarks.runner import Settings
-from benchmarks.scenarios import SCENARIOS
+from benchmarks.scenarios import LIST, SAVE, SCENARIOS, Scenario
 from benchmarks.targets import Verdict
 
 _Results = Mapping[str, ScenarioResult]
+_SAVE_CONDITIONS = (
+    "into an empty folder. Files and folders that a contender does not sync itself are synced "
+    "for it, on the clock. Each save was read back afterwards."
+)
 
 
 def render(
@@ -17,57 +23,69 @@ def render(
 ) -> str:
     main = {name: result for name, result in results.items() if SCENARIOS[name].races_peers}
     simulated = {name: result for name, result in results.items() if result.device == SIMULATED}
-    others = {name: result for name, result in results.items() if name not in main | simulated}
-    blocks = ["# Load benchmark", _method(settings)]
+    listings = {name: result for name, result in results.items() if SCENARIOS[name].action == LIST}
+    shown = main | simulated | listings
+    others = {name: result for name, result in results.items() if name not in shown}
+    blocks = ["# Benchmark", _method(settings)]
     for name, result in main.items():
-        blocks += [f"## {SCENARIOS[name].title}", _size(result) + ", warm page cache."]
-        blocks += [_comparison(result), _lazy_note(result)]
-    blocks.append(_live_floor_note(results))
+        scenario = SCENARIOS[name]
+        conditions = _SAVE_CONDITIONS if scenario.action == SAVE else "warm page cache."
+        blocks += [f"## {scenario.title}", f"{_size(result)}, {conditions}"]
+        blocks += [_comparison(scenario, result), _lazy_note(result)]
+        if name == "fresh":
+            blocks.append(_live_floor_note(results))
     if others:
         blocks += ["## Other cases", _other_cases(others)]
+    if listings:
+        blocks += ["## Listing", "`list_checkpoints()`, warm page cache.", _listings(listings)]
     if simulated:
         blocks += ["## Extra device memory", _device_memory(simulated)]
     if problems := _problems(results):
         blocks += ["## Without figures", problems]
     rows = [(v.scenario, v.target, v.status, v.figures) for v in verdicts]
-    blocks += ["## Targets", _table(("scenario", "target", "result", "figures"), rows, 4)]
+    blocks += ["## Targets", table(("scenario", "target", "result", "figures"), rows, 4)]
     blocks += ["## Machine", "; ".join(f"{key}: {value}" for key, value in machine.items()) + "."]
     return "\n\n".join(block for block in blocks if block) + "\n"
 
 
 def _method(settings: Settings) -> str:
     text = (
-        f"Device: {settings.device}. Each load ran in its own process and its values were checked. "
+        f"Device: {settings.device}. Each run had its own process and its values were checked. "
         f"Times are the best of up to {settings.rounds} interleaved rounds. Memory is the worst, "
-        "counted above the start of the load, mapped pages of files included."
+        "counted above the start of the clock, mapped pages of files included."
     )
     if settings.scale != 1:
         text += f" **Sizes are scaled by {settings.scale:g}; the targets are meant for scale 1.**"
     return text
 
 
-def _comparison(result: ScenarioResult) -> str:
+def _comparison(scenario: Scenario, result: ScenarioResult) -> str:
     figures = {"host_peak": "extra host memory", "host_kept": "kept afterwards"}
     if result.device != "cpu":
         figures["device_peak"] = "extra device memory"
     rows = []
     for name in result.outcomes:
         memory = [_memory(result, name, figure) for figure in figures]
-        rows.append((CONTENDERS[name].label, _time(result, name), _speedup(result, name), *memory))
-    return _table(("loader", "time", "speed over SpeechBrain", *figures.values()), rows)
+        rows.append((scenario.label(name), _time(result, name), _speedup(result, name), *memory))
+    return table(("contender", "time", "speed over SpeechBrain", *figures.values()), rows)
 
 
 def _lazy_note(result: ScenarioResult) -> str:
-    early = [
-        f"{CONTENDERS[name].label} returned after {outcome.fastest.seconds_before_touch:.3f} s"
-        for name in result.outcomes
-        if (outcome := result.valid(name)) and outcome.fastest.seconds_before_touch
-    ]
-    if not early or result.device != "cpu":
+    figures = []
+    for name in result.outcomes:
+        outcome = result.valid(name)
+        if outcome and outcome.fastest.seconds_if_only_read:
+            read = min(load.seconds_if_only_read or math.inf for load in outcome.rounds)
+            figures.append(
+                f"{CONTENDERS[name].label} returned after "
+                f"{outcome.fastest.seconds_before_touch:.3f} s, and takes {read:.3f} s in all "
+                "if each page is only read"
+            )
+    if not figures:
         return ""
     return (
         "Lazy loaders leave the optimizer on a mapping of the file. Their time includes one "
-        f"write to each of its pages, as the first step would make: {'; '.join(early)}."
+        f"write to each of its pages, as the first step would make: {'; '.join(figures)}."
     )
 
 
@@ -95,7 +113,20 @@ def _other_cases(results: _Results) -> str:
         )
         for name, result in results.items()
     ]
-    return _table(header, rows, 2)
+    return table(header, rows, 2)
+
+
+def _listings(results: _Results) -> str:
+    rows = [
+        (
+            SCENARIOS[name].title,
+            f"{result.checkpoint_count:,}",
+            *(_time(result, contender) for contender in (OURS, SPEECHBRAIN)),
+            _speedup(result, OURS),
+        )
+        for name, result in results.items()
+    ]
+    return table(("folder", "checkpoints", OURS, "SpeechBrain", "speed over SpeechBrain"), rows)
 
 
 def _device_memory(results: _Results) -> str:
@@ -108,12 +139,12 @@ def _device_memory(results: _Results) -> str:
         )
         for name, result in results.items()
     ]
-    return _table(("case", "state", "missing state", OURS, "SpeechBrain"), rows, 2)
+    return table(("case", "state", "missing state", OURS, "SpeechBrain"), rows, 2)
 
 
 def _problems(results: _Results) -> str:
     return "\n".join(
-        f"- {scenario}, {CONTENDERS[name].label}: {outcome.problem}"
+        f"- {scenario}, {SCENARIOS[scenario].label(name)}: {outcome.problem}"
         for scenario, result in results.items()
         for name, outcome in result.outcomes.items()
         if outcome.problem
@@ -143,8 +174,3 @@ def _size(result: ScenarioResult) -> str:
 
 def _bytes(count: int) -> str:
     return f"{round(count / MIB):,} MiB"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
-    rule = ["---"] * text_columns + ["---:"] * (len(header) - text_columns)
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))

@@ -19,7 +19,7 @@ class Skipped(Exception):
 
 @dataclass
 class Measurement:
-    """One load. Memory is in bytes above what was in use when the clock started."""
+    """One load, save or listing. Memory is in bytes above the use when the clock started."""
 
     seconds: float
     host_peak: int
@@ -28,6 +28,7 @@ class Measurement:
     device_kept: int = 0
     wrong_values: list[str] = field(default_factory=list)
     seconds_before_touch: float | None = None  # for lazy loaders
+    seconds_if_only_read: float | None = None  # likewise, from a run of its own
     # These two place the load within samples that were taken from outside the process.
     started_at: float = 0.0
     resident_at_start: int = 0
@@ -70,6 +71,7 @@ class ScenarioResult:
     state_bytes: int = 0
     tensor_count: int = 0
     missing_bytes: int = 0  # the moments that a fresh optimizer lacks
+    checkpoint_count: int = 0  # in a listing
     traces: dict[str, Trace] = field(default_factory=dict)
 
     def valid(self, contender: str) -> Outcome | None:

@@ -1,19 +1,21 @@
-"""Runs the load scenarios: writes each workload's files once, and interleaves the rounds."""
+"""Runs the scenarios: writes each workload's files once, and interleaves the rounds."""
 
 import contextlib
 import itertools
+import math
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks import checkpoint_files, host_memory, isolation
+from benchmarks import checkpoint_files, host_memory, isolation, listing
 from benchmarks.checkpoint_files import Saved
-from benchmarks.contenders import CONTENDERS
-from benchmarks.measure import measure_load
+from benchmarks.contenders import CHECKPOINTERS, CONTENDERS
+from benchmarks.measure_load import measure_load
+from benchmarks.measure_save import measure_save
 from benchmarks.results import (
     FLOOR,
     GIB,
@@ -25,7 +27,7 @@ from benchmarks.results import (
     Skipped,
     Trace,
 )
-from benchmarks.scenarios import Scenario
+from benchmarks.scenarios import LIST, LISTED_CHECKPOINTS, SAVE, Scenario
 from benchmarks.workloads import WARM_UP, Workload
 
 _TRACE_ATTEMPTS = 3
@@ -41,7 +43,7 @@ class Settings:
     plot: bool
 
 
-def run_loads(
+def run_scenarios(
     scenarios: Sequence[Scenario], settings: Settings, work_dir: Path
 ) -> dict[str, ScenarioResult]:
     isolation.preload(
@@ -63,18 +65,16 @@ class _Runner:
         self._settings = settings
         self._folder = folder
         self._saved: dict[tuple[Workload, str], Saved] = {}
+        self._listed: dict[Path, dict[str, str]] = {}
+        self._listed_count = math.ceil(LISTED_CHECKPOINTS * settings.scale)
 
     def run(self, scenario: Scenario) -> ScenarioResult:
         names = [name for name in scenario.contenders if name in self._settings.contenders]
-        device = scenario.device or self._settings.device
+        device = "cpu" if scenario.action == LIST else scenario.device or self._settings.device
         result = ScenarioResult(device, {name: Outcome() for name in names})
         for name in names:
             with self._noting_problems(scenario, name, result):
-                self._require_memory(scenario.workload, name)
-                self._files(WARM_UP, name)
-                saved = self._files(scenario.workload, name)
-                result.state_bytes, result.tensor_count = saved.state_bytes, saved.tensor_count
-                result.missing_bytes = saved.moment_bytes if scenario.fresh else 0
+                self._prepare(scenario, name, result)
 
         rounds = min(self._settings.rounds, scenario.max_rounds or self._settings.rounds)
         for number in range(rounds):
@@ -82,9 +82,9 @@ class _Runner:
             for name in names[number:] + names[:number]:
                 if not result.outcomes[name].problem:
                     with self._noting_problems(scenario, name, result):
-                        load = self._measure(scenario, name, device)
-                        result.outcomes[name].rounds.append(load)
-                        figures = f"{load.seconds:.3f} s, {load.host_peak / MIB:+.0f} MiB"
+                        taken = self._round(scenario, name, device)
+                        result.outcomes[name].rounds.append(taken)
+                        figures = f"{taken.seconds:.3f} s, {taken.host_peak / MIB:+.0f} MiB"
                         _log(scenario, name, f"{figures} (round {number + 1} of {rounds})")
 
         if scenario.plotted and self._settings.plot:
@@ -95,33 +95,88 @@ class _Runner:
                         result.traces[name] = self._typical_trace(scenario, name, device, best)
         return result
 
+    def _prepare(self, scenario: Scenario, name: str, result: ScenarioResult) -> None:
+        """Write the files that the rounds will read, and note the size of the case."""
+        workload = scenario.workload
+        if scenario.action == LIST:
+            result.checkpoint_count = self._listed_count
+            self._folder_to_list(scenario, self._listed_count)
+            return
+        self._require_memory(workload, name)
+        if scenario.action == SAVE:
+            self._require_disk_space(workload)
+            size = partial(workload.size, self._settings.scale)
+            if not result.tensor_count:
+                result.state_bytes, result.tensor_count = isolation.call(size)
+            return
+        self._files(WARM_UP, name)
+        saved = self._files(workload, name)
+        result.state_bytes, result.tensor_count = saved.state_bytes, saved.tensor_count
+        result.missing_bytes = saved.moment_bytes if scenario.fresh else 0
+
+    def _round(self, scenario: Scenario, name: str, device: str) -> Measurement:
+        if scenario.action == LIST:
+            return self._list(scenario, name)
+        if scenario.action == SAVE:
+            return self._save(scenario, name, device)
+        load = self._load(scenario, name, device)
+        if CONTENDERS[name].lazy and device == "cpu":
+            read = self._load(scenario, name, device, only_read=True)
+            load.seconds_if_only_read = read.seconds
+            load.wrong_values = load.wrong_values or read.wrong_values
+        return load
+
     def _files(self, workload: Workload, name: str) -> Saved:
         contender, scale = CONTENDERS[name], self._settings.scale
         key = workload, contender.format
         if key not in self._saved:
-            free = shutil.disk_usage(self._folder).free
-            _require("disk space", int(1.1 * workload.bytes_at(scale)), free)
+            self._require_disk_space(workload)
             write = partial(checkpoint_files.write, contender, workload, scale, self._folder)
             self._saved[key] = isolation.call(write)
         return self._saved[key]
+
+    def _folder_to_list(self, scenario: Scenario, count: int) -> Path:
+        folder = self._folder / f"{scenario.writer}-{count}"
+        if folder not in self._listed:
+            write = partial(listing.write, CHECKPOINTERS[scenario.writer], folder, count)
+            self._listed[folder] = isolation.call(write)
+        return folder
+
+    def _require_disk_space(self, workload: Workload) -> None:
+        needed = int(1.1 * workload.bytes_at(self._settings.scale))
+        _require("disk space", needed, shutil.disk_usage(self._folder).free)
 
     def _require_memory(self, workload: Workload, name: str) -> None:
         copies = 1.1 if name == OURS else 3  # the state, a peer's copy of it, and the page cache
         needed = int(copies * workload.bytes_at(self._settings.scale))
         _require("memory", needed, host_memory.available())
 
-    def _measure(
+    def _list(self, scenario: Scenario, name: str) -> Measurement:
+        folder = self._folder_to_list(scenario, self._listed_count)
+        warm_up = self._folder_to_list(scenario, 1)
+        arguments = CHECKPOINTERS[name], folder, self._listed[folder], warm_up
+        return isolation.call(partial(listing.measure_listing, *arguments))
+
+    def _save(self, scenario: Scenario, name: str, device: str) -> Measurement:
+        # Removed from here, so that a contender that dies leaves nothing to the next one.
+        with tempfile.TemporaryDirectory(dir=self._folder) as parent:
+            arguments = CONTENDERS[name], scenario.workload, self._settings.scale, device
+            return _on_device(partial(measure_save, *arguments, Path(parent)), device)
+
+    def _load(
         self,
         scenario: Scenario,
         name: str,
         device: str,
         samples: list[tuple[float, int]] | None = None,
+        only_read: bool = False,
     ) -> Measurement:
         files = self._files(scenario.workload, name), self._files(WARM_UP, name)
         scale = self._settings.scale
-        measure = partial(measure_load, CONTENDERS[name], scenario, scale, device, *files)
-        # CUDA does not survive a fork, and an import may already have started it.
-        return isolation.call(measure, fork=device != "cuda", samples=samples)
+        measure = partial(
+            measure_load, CONTENDERS[name], scenario, scale, device, *files, only_read
+        )
+        return _on_device(measure, device, samples)
 
     def _typical_trace(self, scenario: Scenario, name: str, device: str, seconds: float) -> Trace:
         """Retry a trace that took far longer than `seconds`, or the plot would belie the table."""
@@ -135,7 +190,7 @@ class _Runner:
     def _trace(self, scenario: Scenario, name: str, device: str) -> Trace:
         """Extra host memory over time, in a run of its own: sampling would disturb the timing."""
         samples: list[tuple[float, int]] = []
-        load = self._measure(scenario, name, device, samples)
+        load = self._load(scenario, name, device, samples)
         if load.wrong_values:
             raise isolation.Failed(f"wrong values in {load.wrong_values[0]} while tracing")
         return [(0.0, 0)] + [
@@ -159,6 +214,13 @@ class _Runner:
             outcome.error = message.replace(sys.prefix, "<environment>")
         if outcome.problem:
             _log(scenario, name, outcome.problem)
+
+
+def _on_device(
+    measure: Callable[[], Measurement], device: str, samples: list[tuple[float, int]] | None = None
+) -> Measurement:
+    # CUDA does not survive a fork, and an import may already have started it.
+    return isolation.call(measure, fork=device != "cuda", samples=samples)
 
 
 def _require(resource: str, needed: int, free: int) -> None:

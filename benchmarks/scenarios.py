@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CHECKPOINTERS, CONTENDERS, SAVERS
 from benchmarks.devices import SIMULATED
 from benchmarks.results import FLOOR, OURS, SPEECHBRAIN
 from benchmarks.workloads import (
@@ -10,9 +10,13 @@ from benchmarks.workloads import (
     REAL_MODEL,
     SMALL_TENSORS,
     TENFOLD,
+    TINY,
     TRANSFORMER,
     Workload,
 )
+
+LOAD, SAVE, LIST = ACTIONS = "load", "save", "list"
+LISTED_CHECKPOINTS = 1000  # at scale 1
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class Scenario:
     title: str
     workload: Workload
     contenders: tuple[str, ...] = (OURS, SPEECHBRAIN, FLOOR)
+    action: str = LOAD
+    writer: str = SPEECHBRAIN  # of the folder that is listed
     fresh: bool = False  # the optimizer has no state yet
     cold: bool = False  # the files are not in the page cache
     device: str | None = None  # None: the one named on the command line
@@ -30,6 +36,10 @@ class Scenario:
     min_speedup: float | None = None  # over SpeechBrain
     races_peers: bool = False  # ahead of every peer, and close to the floor
     bounds_host_memory: bool = False
+
+    def label(self, name: str) -> str:
+        contender = CONTENDERS[name]
+        return (contender.save_label if self.action == SAVE else None) or contender.label
 
 
 def _main(name: str, title: str, min_speedup: float, fresh: bool) -> Scenario:
@@ -59,6 +69,11 @@ def _tenfold(name: str, title: str, fresh: bool) -> Scenario:
     )
 
 
+def _listing(name: str, writer: str) -> Scenario:
+    title = f"Written by {CONTENDERS[writer].label}"
+    return Scenario(name, title, TINY, tuple(CHECKPOINTERS), LIST, writer, min_speedup=1)
+
+
 SCENARIOS = {
     scenario.name: scenario
     for scenario in (
@@ -81,5 +96,28 @@ SCENARIOS = {
         ),
         _tenfold("tenfold-live", "Ten times the size, cold, live", fresh=False),
         _tenfold("tenfold-fresh", "Ten times the size, cold, fresh", fresh=True),
+        Scenario(
+            "save",
+            "Save and sync",
+            TRANSFORMER,
+            SAVERS,
+            SAVE,
+            min_speedup=1.3,
+            races_peers=True,
+            bounds_host_memory=True,
+        ),
+        Scenario(
+            "save-device",
+            "Simulated device, save",
+            TRANSFORMER,
+            (OURS, SPEECHBRAIN),
+            SAVE,
+            device=SIMULATED,
+            max_rounds=1,
+            bounds_host_memory=True,
+        ),
+        Scenario("save-small", "Small tensors, save", SMALL_TENSORS, action=SAVE, min_speedup=1),
+        _listing("listing", writer=OURS),
+        _listing("listing-plain", writer=SPEECHBRAIN),
     )
 }

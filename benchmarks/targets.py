@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from benchmarks.contenders import CONTENDERS, PEERS
+from benchmarks.contenders import PEERS
 from benchmarks.devices import SIMULATED
 from benchmarks.results import FLOOR, MIB, OURS, SPEECHBRAIN, ScenarioResult
-from benchmarks.scenarios import SCENARIOS, Scenario
+from benchmarks.scenarios import LIST, LOAD, SAVE, SCENARIOS, Scenario
 
 MAX_FLOOR_RATIO = 1.5
 HOST_ALLOWANCE = 64 * MIB
 
 MET, MISSED, NOT_MEASURED = "met", "MISSED", "not measured"
+_DUTIES = {LOAD: "restores the state", SAVE: "saves the state", LIST: "lists every checkpoint"}
 _Finding = tuple[str, str]  # a status, and the figures behind it
 
 
@@ -36,12 +37,13 @@ def _findings(scenario: Scenario, result: ScenarioResult) -> Iterator[tuple[str,
         # A peer may fail to run. These three may not, or a crash would pass for success.
         crashed = outcome.error and name in (OURS, SPEECHBRAIN, FLOOR)
         if crashed or any(load.wrong_values for load in outcome.rounds):
-            yield f"{CONTENDERS[name].label} restores the state", (MISSED, str(outcome.problem))
+            duty = f"{scenario.label(name)} {_DUTIES[scenario.action]}"
+            yield duty, (MISSED, str(outcome.problem))
     if scenario.min_speedup:
         target = f"at least {scenario.min_speedup:g}x SpeechBrain's speed"
         yield target, _speedup(result, scenario.min_speedup)
     if scenario.races_peers:
-        yield "ahead of every peer", _lead(result)
+        yield "ahead of every peer", _lead(scenario, result)
         yield f"at most {MAX_FLOOR_RATIO:g}x the floor's time", _floor_ratio(result)
     if scenario.bounds_host_memory:
         missing = result.missing_bytes if result.device == "cpu" else 0
@@ -61,16 +63,17 @@ def _speedup(result: ScenarioResult, minimum: float) -> _Finding:
     return _status(ratio >= minimum), figures
 
 
-def _lead(result: ScenarioResult) -> _Finding:
+def _lead(scenario: Scenario, result: ScenarioResult) -> _Finding:
+    peers = [name for name in PEERS if name in scenario.contenders]
     ours = result.valid(OURS)
-    times = {name: peer.seconds for name in PEERS if (peer := result.valid(name))}
+    times = {name: peer.seconds for name in peers if (peer := result.valid(name))}
     if not (ours and times):
-        return _lacking(result, OURS, *PEERS)
+        return _lacking(result, OURS, *peers)
     best = min(times, key=times.__getitem__)
-    figures = f"{ours.seconds:.3f} s against {times[best]:.3f} s for {CONTENDERS[best].label}"
+    figures = f"{ours.seconds:.3f} s against {times[best]:.3f} s for {scenario.label(best)}"
     is_ahead = ours.seconds < times[best]
-    if is_ahead and len(times) < len(PEERS):
-        return NOT_MEASURED, f"{figures}, but {_lacking(result, *PEERS)[1]}"
+    if is_ahead and len(times) < len(peers):
+        return NOT_MEASURED, f"{figures}, but {_lacking(result, *peers)[1]}"
     return _status(is_ahead), figures
 
 

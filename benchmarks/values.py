@@ -17,7 +17,10 @@ def fill_distinct(tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors:
         for block in _blocks(tensor):
             factor = 1 + torch.rand((), generator=generator)
-            torch.mul(noise[: len(block)], factor, out=block)
+            if block.is_cpu:
+                torch.mul(noise[: len(block)], factor, out=block)
+            else:
+                block.copy_(noise[: len(block)] * factor)
 
 
 def fingerprint(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> str:

@@ -57,10 +57,20 @@ class Workload:
     def bytes_at(self, scale: float) -> int:
         return self.nominal_bytes if self.pretrained else int(self.nominal_bytes * scale)
 
-    def source(self, scale: float) -> State:
+    def size(self, scale: float) -> tuple[int, int]:
+        """The bytes of the state to save, and the number of its tensors."""
+        model = self._empty(scale, torch.float32, "meta")
+        state = State(model, adamw(model, lr=0, live=True) if self.has_optimizer else None)
+        tensors = state.tensors().values()
+        return sum(tensor.nbytes for tensor in tensors), len(tensors)
+
+    def source(self, scale: float, device: str = "cpu") -> State:
         """The state to save."""
-        model = self.pretrained() if self.pretrained else self._empty(scale, torch.float32, "cpu")
-        state = State(model, _adamw(model, lr=3e-4, live=True) if self.has_optimizer else None)
+        if self.pretrained:
+            model = self.pretrained().to(device)
+        else:
+            model = self._empty(scale, torch.float32, device)
+        state = State(model, adamw(model, lr=3e-4, live=True) if self.has_optimizer else None)
         made_up = state.optimizer_tensors() if self.pretrained else state.tensors()
         values.fill_distinct(made_up.values())
         return state
@@ -68,7 +78,7 @@ class Workload:
     def target(self, scale: float, device: str, fresh: bool) -> State:
         """The state to load into: resident, and unlike the source in every tensor."""
         model = self._empty(scale, self.target_dtype, device)
-        state = State(model, _adamw(model, lr=1e-3, live=not fresh) if self.has_optimizer else None)
+        state = State(model, adamw(model, lr=1e-3, live=not fresh) if self.has_optimizer else None)
         for tensor in state.tensors().values():
             tensor.fill_(values.STALE)
         return state
@@ -80,7 +90,7 @@ class Workload:
         return model.to(dtype).to_empty(device=device)
 
 
-def _adamw(model: nn.Module, lr: float, live: bool) -> torch.optim.Optimizer:
+def adamw(model: nn.Module, lr: float, live: bool) -> torch.optim.Optimizer:
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
     if live:
         # What `step()` would create, without the memory for gradients.
@@ -117,6 +127,10 @@ def _small_layers(scale: float) -> nn.Module:
     return nn.Sequential(*(nn.Linear(128, 128) for _ in range(math.ceil(1500 * scale))))
 
 
+def _tiny_layer(scale: float) -> nn.Module:
+    return nn.Linear(16, 16)
+
+
 def _one_tensor(scale: float) -> nn.Module:
     return nn.Linear(4096, math.ceil(98304 * scale), bias=False)
 
@@ -136,6 +150,7 @@ def _wav2vec2_pretrained() -> nn.Module:
 
 
 WARM_UP = Workload("warm-up", _tiny_transformer, 0)
+TINY = Workload("tiny", _tiny_layer, 0)
 TRANSFORMER = Workload("transformer", _transformer, 1536 * MIB)
 TENFOLD = Workload("tenfold", _tenfold_transformer, 15 * GIB)
 SMALL_TENSORS = Workload("small-tensors", _small_layers, 284 * MIB)

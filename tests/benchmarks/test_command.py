@@ -12,7 +12,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark n
 
 WITH_FAULTY_PEERS = """
 import os, sys
-from benchmarks.contenders import CONTENDERS, SpeechBrain
+from dataclasses import replace
+from benchmarks.contenders import CHECKPOINTERS, CONTENDERS, SpeechBrain
 
 class FlipsOneValue(SpeechBrain):
     def load(self, folder, state):
@@ -31,7 +32,26 @@ class Dies(SpeechBrain):
     def load(self, folder, state):
         os._exit(3)
 
+class SavesOneWrongValue(SpeechBrain):
+    def save(self, folder, state):
+        state.optimizer_tensors()["0.weight:exp_avg"][-1, -1].neg_()
+        super().save(folder, state)
+
+class OverlooksOne(SpeechBrain):
+    @staticmethod
+    def checkpointer_class():
+        class Checkpointer(SpeechBrain.checkpointer_class()):
+            def list_checkpoints(self):
+                return super().list_checkpoints()[1:]
+        return Checkpointer
+
 CONTENDERS.update(flips=FlipsOneValue, forgets=ForgetsTheOptimizer, absent=Absent, dies=Dies)
+
+from benchmarks.scenarios import SCENARIOS
+CONTENDERS.update(miswrites=SavesOneWrongValue, overlooks=OverlooksOne)
+CHECKPOINTERS.update(overlooks=OverlooksOne)
+for name, faulty in ("save", "miswrites"), ("listing", "overlooks"):
+    SCENARIOS[name] = replace(SCENARIOS[name], contenders=(*SCENARIOS[name].contenders, faulty))
 
 from benchmarks.__main__ import main
 sys.exit(main())
@@ -42,8 +62,10 @@ sys.exit(main())
 def run(tmp_path_factory):
     output = tmp_path_factory.mktemp("benchmark")
     options = (
-        "--scale 0.001 --rounds 1 --no-plot --scenarios live fresh device-live "
-        "--contenders lowmem_ckpt speechbrain floor flips forgets absent dies"
+        "--scale 0.002 --rounds 1 --no-plot "
+        "--scenarios live fresh device-live save save-device listing listing-plain "
+        "--contenders lowmem_ckpt speechbrain floor torch-mmap "
+        "flips forgets absent dies miswrites overlooks"
     )
     process = subprocess.run(
         [sys.executable, "-c", WITH_FAULTY_PEERS, *options.split(), "--output", output],
@@ -53,16 +75,17 @@ def run(tmp_path_factory):
         timeout=300,
     )
     assert (output / "report.md").exists(), process.stderr
+    results = json.loads((output / "results.json").read_text())
     return SimpleNamespace(
         status=process.returncode,
         output=output,
-        loads=json.loads((output / "results.json").read_text())["load"],
+        results=results["load"] | results["save"] | results["list"],
         report=(output / "report.md").read_text(),
     )
 
 
 def only_round(run, scenario, contender):
-    outcome = run.loads[scenario]["outcomes"][contender]
+    outcome = run.results[scenario]["outcomes"][contender]
     assert len(outcome["rounds"]) == 1, outcome
     return outcome["rounds"][0]
 
@@ -83,13 +106,36 @@ def test_wrong_values_are_caught(run, scenario):
     assert run.status == 1
 
 
+@pytest.mark.parametrize("scenario", ["save", "save-device", "listing", "listing-plain"])
+@pytest.mark.parametrize("contender", ["lowmem_ckpt", "speechbrain"])
+def test_a_sound_save_or_listing_passes_the_check(run, scenario, contender):
+    assert only_round(run, scenario, contender)["wrong_values"] == []
+
+
+def test_the_floor_writes_every_byte(run):
+    assert only_round(run, "save", "floor")["wrong_values"] == []
+    assert run.results["save"]["state_bytes"] == run.results["live"]["state_bytes"]
+
+
+def test_a_wrong_save_or_listing_is_caught(run):
+    assert only_round(run, "save", "miswrites")["wrong_values"] == ["0.weight:exp_avg"]
+    (overlooked,) = only_round(run, "listing", "overlooks")["wrong_values"]
+    assert overlooked.startswith("CKPT+")
+
+
+def test_a_lazy_loader_is_also_timed_with_reads_alone(run):
+    assert only_round(run, "live", "torch-mmap")["seconds_if_only_read"] is not None
+    assert only_round(run, "live", "speechbrain")["seconds_if_only_read"] is None
+    assert "if each page is only read" in run.report
+
+
 def test_a_peer_that_cannot_run_is_reported_with_the_reason(run):
     assert "skipped: an_absent_library is not installed" in run.report
     assert "failed: the process died with status 3" in run.report
 
 
 def test_speechbrains_second_copy_on_the_device_is_seen(run):
-    moments = run.loads["fresh"]["missing_bytes"]
+    moments = run.results["fresh"]["missing_bytes"]
     assert only_round(run, "device-live", "speechbrain")["device_peak"] >= moments > 0
 
 

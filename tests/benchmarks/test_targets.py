@@ -41,6 +41,28 @@ def test_each_miss_is_reported(changes, target):
     assert missed("live", changes) == [target]
 
 
+@pytest.mark.parametrize(
+    ("scenario", "changes", "targets"),
+    [
+        ("save", {SPEECHBRAIN: took(3.91)}, []),
+        ("save", {SPEECHBRAIN: took(3.89)}, ["at least 1.3x SpeechBrain's speed"]),
+        ("save", {"safetensors": took(2.9)}, ["ahead of every peer"]),
+        ("save", {FLOOR: took(1.9)}, ["at most 1.5x the floor's time"]),
+        ("save", {OURS: took(3, 64 * MIB + 1)}, ["host: at most 64 MiB"]),
+        ("save", {OURS: took(3, wrong_values=["weight"])}, ["lowmem_ckpt saves the state"]),
+        ("save-small", {SPEECHBRAIN: took(2.9)}, ["at least 1x SpeechBrain's speed"]),
+        ("listing", {SPEECHBRAIN: took(2.9)}, ["at least 1x SpeechBrain's speed"]),
+    ],
+)
+def test_targets_of_saving_and_listing(scenario, changes, targets):
+    assert missed(scenario, changes) == targets
+
+
+def test_a_save_need_not_beat_those_that_only_load():
+    found = statuses("save", {"torch-mmap": Outcome(), "safetensors-pread": Outcome()})
+    assert found["ahead of every peer"] == MET
+
+
 def test_the_best_time_counts_and_the_worst_memory():
     ours = Outcome(took(30, 65 * MIB).rounds + took(3).rounds)
     assert missed("live", {OURS: ours}) == ["host: at most 64 MiB"]
@@ -51,7 +73,9 @@ def test_a_fresh_optimizer_is_allowed_its_missing_state():
     assert missed("fresh", {OURS: took(3, 165 * MIB)}, missing=100 * MIB)
 
 
-@pytest.mark.parametrize(("scenario", "missing"), [("device-live", 0), ("device-fresh", 1000)])
+@pytest.mark.parametrize(
+    ("scenario", "missing"), [("device-live", 0), ("device-fresh", 1000), ("save-device", 0)]
+)
 def test_one_byte_too_many_on_the_device_is_a_miss(scenario, missing):
     assert not missed(scenario, {OURS: took(3, device_peak=missing)}, SIMULATED, missing)
     assert missed(scenario, {OURS: took(3, device_peak=missing + 1)}, SIMULATED, missing)
