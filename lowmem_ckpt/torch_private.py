@@ -40,9 +40,13 @@ def validate_rebuilt_sparse_tensors() -> None:
 
 
 def tensor_without_data(
-    cls: type[T], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    cls: type[T],
+    shape: Sequence[int],
+    stride: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> T:
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    return torch.Tensor._make_wrapper_subclass(cls, shape, stride, dtype=dtype, device=device)
 
 
 def children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
@@ -75,6 +79,13 @@ def has_module_post_hooks(module: torch.nn.Module) -> bool:
     return bool(module._load_state_dict_post_hooks)
 
 
+def prepend_module_post_hook(module: torch.nn.Module, hook: Callable[..., None]) -> Any:
+    registered = module.register_load_state_dict_post_hook(hook)
+    hooks: Any = module._load_state_dict_post_hooks
+    hooks.move_to_end(registered.id, last=False)
+    return registered
+
+
 def has_optimizer_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None))
 
@@ -88,6 +99,7 @@ def set_metadata(state_dict: Any, metadata: Any) -> None:
     state_dict._metadata = metadata
 
 
-def is_marked_as_parameter(tensor: torch.Tensor) -> bool:
-    """`Parameter(subclass_instance)` only sets a flag."""
-    return getattr(tensor, "_is_param", False)
+def complete_parameter(tensor: torch.Tensor) -> None:
+    """`Parameter(subclass_instance)` only sets a flag. Turn that into the class."""
+    if vars(tensor).pop("_is_param", False):
+        tensor.__class__ = torch.nn.Parameter

@@ -12,6 +12,7 @@ import torch
 
 from lowmem_ckpt import Checkpointer, DamagedCheckpointError
 from tests.formats.test_files import CHANGES
+from tests.state.test_handles import Nested
 from tests.support import (
     MIB,
     Buffers,
@@ -54,7 +55,8 @@ def measure_all(folder):
     optimizer.step()
     model = Buffers(weight=weight.data)
     layers = Buffers(**{f"b{n}": row.clone() for n, row in enumerate(weight.data.chunk(32))})
-    files = save(folder, model=model, optimizer=optimizer, layers=layers).paramfiles
+    nested = Nested(4096, SIZE // 4 // 4096)
+    files = save(folder, model=model, optimizer=optimizer, layers=layers, nested=nested).paramfiles
 
     measure("save", lambda _, **objects: save_own(f"{folder}/own", **objects), optimizer=optimizer)
     measure("live", model=model, optimizer=optimizer)
@@ -66,6 +68,7 @@ def measure_all(folder):
         lambda _, state, *rest: [float(value.sum()) for value in state.values()] and None
     )
     measure("hook_that_reads_all", layers=layers)
+    measure("nested", nested=nested)
     CHANGES["deflated"](files["model"])
     measure("deflated", model=model)
     CHANGES["before_1_6"](files["model"])

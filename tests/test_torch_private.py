@@ -55,12 +55,15 @@ def test_tensor_without_data():
     class Hollow(torch.Tensor):
         @classmethod
         def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-            return torch_private.tensor_without_data(cls, (2**40,), torch.half, "cpu")
+            return torch_private.tensor_without_data(cls, (2**40,), (1,), torch.half, "cpu")
 
     tensor = Hollow.__torch_dispatch__(None, None)
     assert (tensor.shape, tensor.dtype, tensor.is_cpu) == ((2**40,), torch.half, True)
-    assert not torch_private.is_marked_as_parameter(tensor)
-    assert torch_private.is_marked_as_parameter(nn.Parameter(tensor))
+    marked, plain = torch.ones(1), torch.ones(1)
+    vars(marked).update(vars(nn.Parameter(tensor)))
+    for real in (marked, plain):
+        torch_private.complete_parameter(real)
+    assert (type(marked), type(plain)) == (nn.Parameter, torch.Tensor)
 
 
 def test_the_parts_of_a_module():
@@ -90,6 +93,15 @@ def test_load_hooks():
     optimizer.register_load_state_dict_pre_hook(found)
     assert found() == ([found], True, True)
     assert torch_private.module_loader(module).__module__ == nn.BatchNorm1d.__module__
+
+
+def test_a_prepended_post_hook_runs_first():
+    module, calls = nn.Module(), []
+    module.register_load_state_dict_post_hook(lambda *_: calls.append("old"))
+    with torch_private.prepend_module_post_hook(module, lambda *_: calls.append("new")):
+        module.load_state_dict({})
+    module.load_state_dict({})
+    assert calls == ["new", "old", "old"]
 
 
 def test_metadata():

@@ -96,7 +96,7 @@ class Checkpointer(checkpoints.Checkpointer):
 
         When this returns, the checkpoint is on disk. When it raises, nothing has changed.
         """
-        save = Save(self._describe(), self._stream_options)
+        save = Save(list(map(self._describe, self.recoverables)), self._stream_options)
         checkpoint = save.run(Path(self.checkpoints_dir), name, meta, end_of_epoch)
         if checkpoint:
             kind = "end-of-epoch" if end_of_epoch else "intra-epoch"
@@ -205,7 +205,7 @@ class Checkpointer(checkpoints.Checkpointer):
         `only` names the recoverables to load. The others are not touched and need no file.
         """
         loader = self._loader(only)
-        names = [recoverable.name for recoverable in loader.recoverables]
+        names = loader.names
         order = order_of(importance_key, max_key, min_key)
 
         def choose(failed: set[Path]) -> tuple[Checkpoint | None, dict[Path, str]]:
@@ -257,23 +257,21 @@ class Checkpointer(checkpoints.Checkpointer):
                 f"only= names {unknown}, but the recoverables are {list(self.recoverables)}"
             )
         return Loader(
-            [recoverable for recoverable in self._describe() if recoverable.name in wanted],
+            [name for name in self.recoverables if name in wanted],
+            self._describe,
             self.allow_partial_load,
             self._stream_options,
             self._verify_first,
             self._damage_log,
         )
 
-    def _describe(self) -> list[Recoverable]:
+    def _describe(self, name: str) -> Recoverable:
         # Anew for each call, since users change all of these dicts directly.
-        default = checkpoints.get_default_hook
-        return [
-            Recoverable(
-                name,
-                obj,
-                self.custom_load_hooks.get(name, default(obj, checkpoints.DEFAULT_LOAD_HOOKS)),
-                self.custom_save_hooks.get(name, default(obj, checkpoints.DEFAULT_SAVE_HOOKS)),
-                is_optional="dataloader" in str(name) or bool(self.optional_recoverables.get(name)),
-            )
-            for name, obj in self.recoverables.items()
-        ]
+        obj, default = self.recoverables[name], checkpoints.get_default_hook
+        return Recoverable(
+            name,
+            obj,
+            self.custom_load_hooks.get(name, default(obj, checkpoints.DEFAULT_LOAD_HOOKS)),
+            self.custom_save_hooks.get(name, default(obj, checkpoints.DEFAULT_SAVE_HOOKS)),
+            is_optional="dataloader" in str(name) or bool(self.optional_recoverables.get(name)),
+        )

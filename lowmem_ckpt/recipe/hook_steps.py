@@ -25,6 +25,7 @@ from lowmem_ckpt.store.listing import unixtime_of
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.source import Source
 
+_ALIGNER = "speechbrain.alignment.aligner"
 _COPY_SIZE = 1024 * 1024
 # What a parser raises for content that it cannot make sense of.
 _PARSE_ERRORS = (
@@ -46,6 +47,7 @@ def is_speechbrains(hook: object) -> bool:
 class UserHookStep(Step):
     """A hook that may do anything, with a file of any format, or a folder."""
 
+    is_users = True
     source: Source | None = None
 
     def open(self, options: StreamOptions) -> None:
@@ -109,6 +111,7 @@ class UserHookStep(Step):
 class SpeechBrainHookStep(UserHookStep):
     """One of SpeechBrain's hooks. It touches only its own object."""
 
+    is_users = False
     _is_torch_file = False
     # The content as the hook expects it, where an editor has left it otherwise.
     _tidy_text: bytes | None = None
@@ -120,10 +123,10 @@ class SpeechBrainHookStep(UserHookStep):
         if self.source.size == 0:
             raise damaged(self.path, "it is empty")
         self._is_torch_file = torch_layouts.is_torch_file(self.source)
-        if self._is_torch_file:
-            TensorFile(self.path, options).close()
-        else:
+        if not self._is_torch_file:
             self._tidy_text = _tidy(self.source, self._is_simple())
+        elif self._is_indexed():
+            TensorFile(self.path, options).close()
 
     def check(self) -> None:
         if self._is_simple():
@@ -134,8 +137,13 @@ class SpeechBrainHookStep(UserHookStep):
     def _is_simple(self) -> bool:
         return self.request.hook.__module__ in _SIMPLE_HOOKS
 
+    def _is_indexed(self) -> bool:
+        # The aligner keeps a tensor for each utterance of a corpus, which is beyond our limits.
+        return self._is_torch_file and self.request.hook.__module__ != _ALIGNER
+
     def _call(self, obj: Any, path: Any) -> None:
-        with numpy_scalars.allowed_in_torch_load():
+        is_indexed = self._is_indexed()
+        with numpy_scalars.allowed_in_torch_load() if is_indexed else contextlib.nullcontext():
             super()._call(obj, path)
 
     def _explain(self, error: Exception) -> CheckpointError | None:

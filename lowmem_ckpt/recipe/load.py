@@ -1,8 +1,8 @@
 """Loads one checkpoint folder, and keeps the record of its damage."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from speechbrain.utils.checkpoints import Checkpoint
@@ -19,13 +19,18 @@ from lowmem_ckpt.streaming.options import StreamOptions
 
 @dataclass
 class Loader:
-    recoverables: Sequence[Recoverable]
+    names: Sequence[str]
+    describe: Callable[[str], Recoverable]
     allow_partial_load: bool
     options: StreamOptions
     verify_first: bool
     damage_log: DamageLog
     # The recoverables that failed loads have touched.
     changed: list[str] = field(default_factory=list)
+
+    @property
+    def recoverables(self) -> list[Recoverable]:
+        return list(map(self.describe, self.names))
 
     @property
     def needs(self) -> listing.Needs:
@@ -56,7 +61,14 @@ class Loader:
             self._check_meta(folder / meta.FILE_NAME, entries)
             present = [r for r in self.recoverables if self._has_file(checkpoint, r)]
             requests = [_request(checkpoint, recoverable, entries) for recoverable in present]
-            restore(requests, self.options, self.changed, self.verify_first, require_same_save)
+            restore(
+                requests,
+                self.options,
+                self.changed,
+                self.verify_first,
+                require_same_save,
+                self._refresh,
+            )
         except CheckpointError as error:
             finding = finding_of(error)
             is_same_save = unixtime is not None and listing.unixtime_of(folder) == unixtime
@@ -65,6 +77,12 @@ class Loader:
             raise
         if self.options.verify:
             self.damage_log.clear(folder, [Path(request.path).name for request in requests])
+
+    def _refresh(self, request: Request) -> Request:
+        now = self.describe(request.name)
+        if now.obj is request.obj and now.load_hook is request.hook:
+            return request
+        return replace(request, obj=now.obj, hook=now.load_hook)
 
     def _check_meta(self, path: Path, entries: Mapping[Path, manifest.Entry]) -> None:
         if not path.exists():

@@ -44,10 +44,12 @@ def restore(
     changed: list[str],
     verify_first: bool = False,
     once_open: Callable[[], None] = lambda: None,
+    refresh: Callable[[Request], Request] = lambda request: request,
 ) -> None:
     """Open all files, check all objects, and only then load.
 
     If this raises, the names of the recoverables that it has touched are added to `changed`.
+    `refresh` returns another request where a hook has replaced the recoverable meanwhile.
     """
     steps = [_step(request) for request in requests]
     early, late = _schedule(steps)
@@ -59,13 +61,18 @@ def restore(
 
     try:
         with progress_bar("Loading checkpoint", total) as count, _collector_paused():
+            options = dataclasses.replace(options, on_progress=count)
             for step in steps:
-                step.open(dataclasses.replace(options, on_progress=count))
+                step.open(options)
             once_open()
             unsettled = _check(steps)
             for step in verified_first:
                 step.verify()
             for step in (*early, *late):
+                if (request := refresh(step.request)) is not step.request:
+                    steps.append(step := _step(request))
+                    unsettled.append(step)
+                    step.open(options)
                 if step in unsettled:
                     step.check()
                 step.load()
@@ -134,7 +141,7 @@ def _schedule(steps: list[Step]) -> tuple[list[Step], list[Step]]:
     """Stream first, but move nothing past a user's hook, which may prepare what follows it."""
     early = []
     for step in steps:
-        if type(step) is UserHookStep:
+        if step.is_users:
             break
         if step.streams:
             early.append(step)
@@ -144,18 +151,19 @@ def _schedule(steps: list[Step]) -> tuple[list[Step], list[Step]]:
 def _check(steps: list[Step]) -> list[Step]:
     """Raise for a certain mismatch. Return the steps that an earlier one may still affect."""
     unsettled = []
-    hooks_and_objects: list[object] = []
-    has_lazy_module = False
-    for step in steps:
+    has_users_code = has_lazy_module = False
+    for position, step in enumerate(steps):
         try:
             step.check()
         except CheckpointMismatchError:
-            if not can_reach(hooks_and_objects, step.obj):
+            preparing = [s for s in steps[:position] if s.is_users or s.may_reshape_itself()]
+            if not can_reach([(s.request.hook, s.obj) for s in preparing], step.obj):
                 raise
-        if step.streams and (hooks_and_objects or has_lazy_module):
             unsettled.append(step)
-        if type(step) is UserHookStep:
-            hooks_and_objects += [step.request.hook, step.obj]
+        else:
+            if step.streams and (has_users_code or has_lazy_module):
+                unsettled.append(step)
+        has_users_code |= step.is_users
         if isinstance(step.obj, torch.nn.Module):
             has_lazy_module |= any(map(torch.nn.parameter.is_lazy, step.obj.parameters()))
     return unsettled

@@ -12,12 +12,19 @@ from lowmem_ckpt.errors import CheckpointMismatchError, damaged
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.state.loaders import load_strictly
 from lowmem_ckpt.state.mismatch import mismatch
-from lowmem_ckpt.state.modules import check_module, restore_module
+from lowmem_ckpt.state.modules import check_module, relies_on_hooks, restore_module
 from lowmem_ckpt.state.optimizers import check_optimizer, restore_optimizer
 from lowmem_ckpt.store import manifest
 from lowmem_ckpt.streaming.options import StreamOptions
 
 logger = logging.getLogger(__name__)
+
+_TORCH_KINDS = (
+    torch.nn.Module,
+    torch.optim.Optimizer,
+    torch.optim.lr_scheduler.LRScheduler,
+    torch.amp.GradScaler,
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,8 @@ class Step:
     """`open`, `check` and `verify` change nothing. Only `load` does."""
 
     streams = False
+    # Whether a user's code loads it, which may prepare the recoverables that come after it.
+    is_users = False
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -62,6 +71,9 @@ class Step:
     def verify(self) -> None:
         """Compare the file's bytes with their checksums."""
 
+    def may_reshape_itself(self) -> bool:
+        return False
+
     def load(self) -> None:
         raise NotImplementedError
 
@@ -77,6 +89,10 @@ class StateDictStep(Step):
     """A small object, such as a scheduler or a scaler. Its state is loaded onto the CPU."""
 
     file: TensorFile
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.is_users = not isinstance(self.obj, _TORCH_KINDS)
 
     def open(self, options: StreamOptions) -> None:
         self.file = TensorFile(self.path, options)
@@ -110,6 +126,9 @@ class StreamStep(StateDictStep):
     def check(self) -> None:
         check = check_module if isinstance(self.obj, torch.nn.Module) else check_optimizer
         check(self.file, self.obj, self.name)
+
+    def may_reshape_itself(self) -> bool:
+        return isinstance(self.obj, torch.nn.Module) and relies_on_hooks(self.file, self.obj)
 
     def load(self) -> None:
         restore = restore_module if isinstance(self.obj, torch.nn.Module) else restore_optimizer

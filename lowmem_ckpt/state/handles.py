@@ -8,7 +8,7 @@ tensor. A handle that the object keeps becomes a real tensor when the loading en
 import contextlib
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.streaming.memory import allocate, raw_bytes
 from lowmem_ckpt.streaming.plan import Copy
-from lowmem_ckpt.streaming.stored import StoredTensor, contiguous_stride
+from lowmem_ckpt.streaming.stored import StoredTensor, contiguous_stride, dense_run
 
 _Tensor: Any = torch.Tensor
 _TORCH_OWN = (torch.Tensor.__torch_function__.__module__, "torch._C", None)
@@ -38,8 +38,10 @@ def _operations(names: str) -> frozenset[Any]:
 _DESCRIBING = _operations(
     "shape ndim dtype device layout requires_grad is_leaf itemsize nbytes is_cpu is_cuda is_meta "
     "is_nested is_quantized is_sparse size dim numel element_size __len__ is_floating_point "
-    "is_complex requires_grad_"
+    "is_complex stride is_contiguous"
 ) | {torch.is_floating_point, torch.is_complex, torch_private.set_grad_enabled}
+# The first step in making a Parameter, which has to be a real tensor from then on.
+_ADOPTING = frozenset([_Tensor.requires_grad_, _Tensor.requires_grad.__set__])
 _ALIASING = _operations("detach data")
 _CLONING = _operations("clone __deepcopy__")
 _CASTING = _operations("to cpu cuda type_as float double half bfloat16")
@@ -56,6 +58,18 @@ class Content:
     # Set while the data is in memory, where the object may have changed it.
     value: torch.Tensor | None = None
 
+    @property
+    def stride(self) -> tuple[int, ...]:
+        """As in torch, a cast keeps the saved layout where that has no gaps."""
+        stored = self.stored
+        if self.is_as_saved or dense_run(stored.shape, stored.stride) == stored.numel:
+            return stored.stride
+        return contiguous_stride(stored.shape)
+
+    @property
+    def is_as_saved(self) -> bool:
+        return self.device == _CPU and self.dtype == self.stored.dtype
+
 
 class Handle(torch.Tensor):
     content: Content
@@ -67,7 +81,7 @@ class Handle(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        # Reached only around the mode: from C++, from another thread, or after a failed load.
+        # Reached only around the mode: from C++, or from another thread.
         return func(*_with_values(args), **_with_values(kwargs or {}))
 
 
@@ -75,7 +89,7 @@ def _with_values(value: Any) -> Any:
     if type(value) is Handle:
         loading = value.content.loading()
         if loading is None:
-            raise CheckpointError("This tensor comes from a load that failed, and has no data.")
+            raise CheckpointError("This tensor comes from a load that was interrupted.")
         return loading.value_of(value.content)
     if type(value) in (list, tuple):
         return type(value)([_with_values(item) for item in value])
@@ -106,25 +120,33 @@ class Loading(TorchFunctionMode):
         self.file = file
         self._lazy_casts = lazy_casts
         self._copies: list[Copy] = []
-        self._handles: list[weakref.ref[Handle]] = []
+        self._contents: dict[object, Content] = {}
+        self._handles: dict[Content, list[weakref.ref[Handle]]] = {}
+        self._adopted: list[torch.Tensor] = []
+        # The ids of tensors whose copy cannot wait, as code may read them behind torch's back.
+        self.urgent: set[int] = set()
         self._last_read: list[tuple[Content, object]] = []
         self._failure: Exception | None = None
 
     def handle(self, stored: StoredTensor) -> Handle:
-        return self._new_handle(Content(stored, stored.dtype, _CPU, weakref.ref(self)))
+        # Tied weights are one tensor: what a hook writes to one of them shows in the other.
+        key = (stored.record, stored.offset, stored.shape, stored.stride, stored.dtype)
+        if key not in self._contents:
+            self._contents[key] = Content(stored, stored.dtype, _CPU, weakref.ref(self))
+        return self._new_handle(self._contents[key])
 
     def run(self, load: Callable[[], object]) -> None:
         """Call `load`, which makes the handles and passes them on, and finish what it began."""
         try:
             with self:
                 load()
-            self._flush()
+            self.flush()
         except Exception as error:
             self._copies.clear()
             # Its frames hold all the handles, which would then count as kept by the object.
             traceback.clear_frames(error.__traceback__)
             with contextlib.suppress(Exception):
-                self._make_kept_handles_real()
+                self._make_kept_handles_real(or_zeros=True)
             # Module.load_state_dict reduces an error in copy_ to text.
             if self._failure is None or self._failure is error:
                 raise
@@ -140,9 +162,15 @@ class Loading(TorchFunctionMode):
         kwargs = kwargs or {}
         handle = args[0] if args and type(args[0]) is Handle else None
         is_unread = handle is not None and handle.content.value is None
-        if func in _DESCRIBING and (handle is None or is_unread or func is _Tensor.requires_grad_):
+        if func in _DESCRIBING and (handle is None or is_unread):
+            return func(*args, **kwargs)
+        if func in _ADOPTING and handle is not None:
+            self._make_real(handle.content)
+            self._adopted.append(handle)
             return func(*args, **kwargs)
         if func is _Tensor.copy_ and len(args) > 1 and self._defer_copy(args[0], args[1]):
+            if id(args[0]) in self.urgent:
+                self.flush()
             return args[0]
         if func in _ALIASING:
             return func(*args, **kwargs) if handle is None else self._new_handle(handle.content)
@@ -150,36 +178,46 @@ class Loading(TorchFunctionMode):
             derived = self._derive(handle, func, args[1:], kwargs)
             if derived is not None:
                 return derived
+        self.flush()
+        self._drop_unused_values()
+        return func(*_with_values(args), **_with_values(kwargs))
+
+    def flush(self) -> None:
+        """Make the copies that have been noted."""
+        copies, self._copies = self._copies, []
+        if copies:
+            with self._reading():
+                self.file.fill(copies)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            self._flush()
-            self._drop_unused_values()
-            args, kwargs = _with_values(args), _with_values(kwargs)
+            with torch_private.outside_modes():
+                yield
         except Exception as error:
             self._failure = self._failure or error
             raise
-        return func(*args, **kwargs)
 
     def value_of(self, content: Content) -> torch.Tensor:
         if content.value is not None:
             return content.value
         stored = content.stored
-        with torch_private.outside_modes():
-            if content.device == _CPU and content.dtype == stored.dtype:
+        with self._reading():
+            if content.is_as_saved:
                 content.value = self.file.load(stored)
                 self._last_read.append((content, _fingerprint(content.value)))
             else:
-                layout = contiguous_stride(stored.shape)
-                value = allocate(stored.shape, layout, content.dtype, content.device)
+                value = allocate(stored.shape, content.stride, content.dtype, content.device)
                 self.file.fill([(stored, value)])
                 content.value = value
         return content.value
 
     def _new_handle(self, content: Content) -> Handle:
         handle = torch_private.tensor_without_data(
-            Handle, content.stored.shape, content.dtype, content.device
+            Handle, content.stored.shape, content.stride, content.dtype, content.device
         )
         handle.content = content
-        self._handles.append(weakref.ref(handle))
+        self._handles.setdefault(content, []).append(weakref.ref(handle))
         return handle
 
     def _defer_copy(self, target: torch.Tensor, source: object) -> bool:
@@ -208,16 +246,11 @@ class Loading(TorchFunctionMode):
         if func in _CASTING and unchanged and not kwargs.get("copy"):
             return handle
         self._drop_unused_values()
-        if content.value is not None:
+        # A second cast has to start from the rounding of the first.
+        is_recast = content.dtype not in (dtype, content.stored.dtype)
+        if content.value is not None or is_recast:
             return None
         return self._new_handle(Content(content.stored, dtype, device, content.loading))
-
-    def _flush(self) -> None:
-        if self._failure is not None:
-            raise self._failure
-        if self._copies:
-            copies, self._copies = self._copies, []
-            self.file.fill(copies)
 
     def _drop_unused_values(self) -> None:
         """Forget what was only looked at, or a hook that reads each tensor would hold them all."""
@@ -233,15 +266,33 @@ class Loading(TorchFunctionMode):
                 empty = torch.empty(0, dtype=stored.dtype, device=_CPU)
                 content.value = empty.set_(kept, 0, stored.shape, stored.stride)
 
-    def _make_kept_handles_real(self) -> None:
-        kept = [handle for reference in self._handles if (handle := reference()) is not None]
-        self._handles.clear()
-        self._last_read.clear()
-        for handle in kept:
-            real = self.value_of(handle.content).detach()
-            if torch_private.is_marked_as_parameter(handle):
-                real = torch.nn.Parameter(real, handle.requires_grad)
-            torch.utils.swap_tensors(handle, real.requires_grad_(handle.requires_grad))
+    def _make_kept_handles_real(self, or_zeros: bool = False) -> None:
+        for content in list(self._handles):
+            try:
+                self._make_real(content)
+            except (CheckpointError, OSError):
+                if not or_zeros:
+                    raise
+                # The next load has to find a tensor there, to overwrite.
+                shape = content.stored.shape
+                content.value = torch.zeros(shape, dtype=content.dtype, device=content.device)
+                self._make_real(content)
+        for tensor in self._adopted:
+            torch_private.complete_parameter(tensor)
+        self._adopted.clear()
+
+    def _make_real(self, content: Content) -> None:
+        handles = [handle for ref in self._handles[content] if (handle := ref()) is not None]
+        if not handles:
+            return
+        value = self.value_of(content)
+        # Tensors with weak references cannot be swapped.
+        del self._handles[content]
+        with torch_private.outside_modes():
+            for handle in handles:
+                real = value.detach()
+                vars(real).update({k: v for k, v in vars(handle).items() if k != "content"})
+                torch.utils.swap_tensors(handle, real)
 
 
 def _fingerprint(value: torch.Tensor) -> object:

@@ -31,27 +31,42 @@ _KNOWN_SOURCES = {
 }
 
 
-def find_problems(file: TensorFile, module: torch.nn.Module, saved: Mapping[str, Any]) -> list[str]:
-    check = _Check(file, torch_private.get_metadata(saved) or {})
+def find_problems(
+    file: TensorFile, module: torch.nn.Module, saved: Mapping[str, Any], ignore_hooks: bool = False
+) -> list[str]:
+    """With `ignore_hooks`, also report what a user's hook may yet put right."""
+    check = _Check(file, torch_private.get_metadata(saved) or {}, ignore_hooks)
     return list(check.problems(module, "", dict(saved), names_matter=True))
 
 
-def _source(function: Any) -> str | None:
-    return getattr(function, "__module__", None)
+def has_unknown_hooks(module: torch.nn.Module) -> bool:
+    """Whether a user's code sees this module's part of the state dict before torch does."""
+    return not _sources(module) <= _KNOWN_SOURCES
+
+
+def expected_keys(module: torch.nn.Module) -> list[str]:
+    """List what a module itself loads, without its children."""
+    has_extra_state = type(module).set_extra_state is not torch.nn.Module.set_extra_state
+    return [*torch_private.own_tensors(module), *([EXTRA_STATE] if has_extra_state else [])]
+
+
+def _sources(module: torch.nn.Module) -> set[str | None]:
+    hooks = [torch_private.module_loader(module), *torch_private.module_pre_hooks(module)]
+    return {getattr(hook, "__module__", None) for hook in hooks}
 
 
 class _Check:
-    def __init__(self, file: TensorFile, metadata: Mapping[str, Any]) -> None:
+    def __init__(self, file: TensorFile, metadata: Mapping[str, Any], ignore_hooks: bool) -> None:
         self._file = file
-        self._metadata = metadata
+        self._versions = metadata
+        self._ignore_hooks = ignore_hooks
 
     def problems(
         self, module: torch.nn.Module, prefix: str, saved: dict[str, Any], names_matter: bool
     ) -> Iterator[str]:
         """`saved` holds the keys below `prefix`, without it."""
-        hooks = [torch_private.module_loader(module), *torch_private.module_pre_hooks(module)]
-        sources = {_source(hook) for hook in hooks}
-        if not sources <= _KNOWN_SOURCES:
+        sources = _sources(module)
+        if not (sources <= _KNOWN_SOURCES or self._ignore_hooks):
             return
         # A post-hook can excuse missing and unexpected keys, but not a shape.
         names_matter = names_matter and not torch_private.has_module_post_hooks(module)
@@ -60,9 +75,7 @@ class _Check:
 
         below: dict[str, dict[str, Any]] = {}
         children = torch_private.children(module)
-        expected = dict.fromkeys(live)
-        if type(module).set_extra_state is not torch.nn.Module.set_extra_state:
-            expected[EXTRA_STATE] = None
+        expected = expected_keys(module)
         for key, value in saved.items():
             head, _, rest = key.partition(".")
             if key in live:
@@ -85,7 +98,7 @@ class _Check:
     ) -> set[str]:
         """Rename keys as the hooks will, and return those that may be there or not."""
         optional = set()
-        versions = self._metadata.get(prefix[:-1], {})
+        versions = self._versions.get(prefix[:-1], {})
         if _BATCH_NORM in sources and (versions.get("version") or 0) < 2:
             optional.add("num_batches_tracked")
         if _WEIGHT_NORM in sources:

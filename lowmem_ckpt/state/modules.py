@@ -1,20 +1,20 @@
 """Restores a module in place, through its own `load_state_dict`."""
 
+import contextlib
 import logging
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.formats.tensor_file import TensorFile
-from lowmem_ckpt.formats.tree import Call, as_stored_tensor
+from lowmem_ckpt.formats.tree import Call, as_stored_tensor, substitute
 from lowmem_ckpt.state.handles import Loading
 from lowmem_ckpt.state.loaders import has_own_loader, load_strictly
 from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint, mismatch
-from lowmem_ckpt.state.module_check import EXTRA_STATE, find_problems
-from lowmem_ckpt.state.wrappers import fit_wrappers
+from lowmem_ckpt.state.module_check import EXTRA_STATE, find_problems, has_unknown_hooks
+from lowmem_ckpt.state.wrappers import fit_wrappers, fitting_after_hooks
 
 logger = logging.getLogger(__name__)
 
@@ -25,22 +25,28 @@ def check_module(file: TensorFile, module: torch.nn.Module, name: str) -> None:
         return
     if not _is_state_dict(file.index):
         raise mismatch(file.path, name, ["the file holds no state dict of a module"])
-    if problems := find_problems(file, module, fit_wrappers(file.index, module)):
+    if problems := find_problems(file, module, fit_wrappers(file.index, module, _hooked(module))):
         raise mismatch(file.path, name, problems)
+
+
+def relies_on_hooks(file: TensorFile, module: torch.nn.Module) -> bool:
+    """Whether the file fits only if the module's hooks do something, such as resize it."""
+    return not _is_state_dict(file.index) or bool(
+        find_problems(file, module, fit_wrappers(file.index, module, ()), ignore_hooks=True)
+    )
 
 
 def restore_module(file: TensorFile, module: torch.nn.Module, name: str) -> None:
     """Needs the buffer size, and whatever is no dense tensor, on the host."""
-    if not _is_state_dict(file.index):
-        load_strictly(module, file.load(file.index))
-        return
-    saved = fit_wrappers(file.index, module)
+    hooked = _hooked(module)
+    saved = fit_wrappers(file.index, module, hooked) if _is_state_dict(file.index) else file.index
     loading = Loading(file)
 
     def load() -> None:
         with torch_private.outside_modes():
             state_dict = _with_handles(saved, loading)
-        load_strictly(module, state_dict)
+        with fitting_after_hooks(hooked), _copying_before_hooks(module, hooked, loading):
+            load_strictly(module, state_dict)
 
     try:
         loading.run(load)
@@ -48,6 +54,38 @@ def restore_module(file: TensorFile, module: torch.nn.Module, name: str) -> None
         if not is_torch_complaint(error):
             raise
         raise as_mismatch(file.path, name, error) from None
+
+
+def _hooked(root: torch.nn.Module) -> set[torch.nn.Module]:
+    hooked = set(filter(has_unknown_hooks, root.modules()))
+    return hooked | {root} if has_own_loader(root, torch.nn.Module) else hooked
+
+
+@contextlib.contextmanager
+def _copying_before_hooks(
+    root: torch.nn.Module, hooked: set[torch.nn.Module], loading: Loading
+) -> Iterator[None]:
+    """A user's code may read new weights through NumPy or TorchScript, which `loading` misses."""
+    complaints: list[list[str]] = []
+
+    def flush(module: torch.nn.Module, keys: Any) -> None:
+        # Where torch is about to raise, it is better to have changed nothing.
+        if not any(complaints) and (module in with_post_hooks or not any(keys)):
+            loading.flush()
+
+    with_post_hooks = set(filter(torch_private.has_module_post_hooks, root.modules()))
+    has_override = has_own_loader(root, torch.nn.Module)
+    with contextlib.ExitStack() as stack:
+        for module in with_post_hooks | ({root} if has_override else set()):
+            note = module.register_load_state_dict_pre_hook(
+                lambda *args: complaints.append(args[-1])
+            )
+            stack.enter_context(note)
+            stack.enter_context(torch_private.prepend_module_post_hook(module, flush))
+        for module in hooked:
+            if torch_private.module_loader(module).__module__ != torch.nn.Module.__module__:
+                loading.urgent.update(map(id, torch_private.own_tensors(module).values()))
+        yield
 
 
 def _is_state_dict(index: Any) -> bool:
@@ -60,20 +98,20 @@ def _is_state_dict(index: Any) -> bool:
     )
 
 
-def _with_handles(saved: Mapping[str, Any], loading: Loading) -> OrderedDict[str, Any]:
-    state_dict: OrderedDict[str, Any] = OrderedDict()
-    for key, value in saved.items():
-        stored = as_stored_tensor(value)
-        if stored and not key.endswith(EXTRA_STATE):
-            state_dict[key] = loading.handle(stored)
-            continue
-        if type(value) is Call:
+def _with_handles(saved: Any, loading: Loading) -> Any:
+    file = loading.file
+
+    def replace(node: Any) -> Any:
+        stored = as_stored_tensor(node)
+        return loading.handle(stored) if stored else file.load(node)
+
+    # Extra state is there to be kept, so it is made real at once.
+    done: dict[int, Any] = {}
+    for key, value in saved.items() if isinstance(saved, dict) else ():
+        if str(key).endswith(EXTRA_STATE):
+            done[id(value)] = (value, file.load(value))
+        elif type(value) is Call and not value.tensor:
             logger.info(
-                "%r in %s cannot be streamed, so it is loaded onto the CPU first.",
-                key,
-                loading.file.path,
+                "%r in %s cannot be streamed, so it is loaded onto the CPU.", key, file.path
             )
-        state_dict[key] = loading.file.load(value)
-    if (metadata := torch_private.get_metadata(saved)) is not None:
-        torch_private.set_metadata(state_dict, loading.file.load(metadata))
-    return state_dict
+    return substitute(saved, replace, done)

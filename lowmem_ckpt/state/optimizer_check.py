@@ -101,9 +101,9 @@ class StateCheck:
         self._file = file
         self._optimizer = optimizer
         self._live_state = live_state
-        self._name = torch_name(optimizer)
-        # A subclass with a `step` of its own may keep other state.
-        self._knows_keys = getattr(optimizer.step, "__module__", "").startswith("torch.optim")
+        # A subclass with a `step` of its own may keep any state.
+        has_torchs_step = getattr(type(optimizer).step, "__module__", "").startswith("torch.optim")
+        self._name = torch_name(optimizer) if has_torchs_step else None
 
     def problems(
         self, number: object, parameter: torch.Tensor, state: Any, group: Mapping[str, Any]
@@ -112,7 +112,7 @@ class StateCheck:
             if self._name:
                 yield f"state.{number} is no dict in the file"
             return
-        if self._name and self._knows_keys and not is_blank(state):
+        if self._name and not is_blank(state):
             by_option = _REQUIRED_BY_OPTION.get(self._name, {})
             extra = [key for option, key in by_option.items() if group.get(option)]
             if self._name == "Adafactor" and not is_lazy(parameter):

@@ -5,6 +5,7 @@ each handle gives way to the live tensor that it replaced, or to a new one, and 
 """
 
 import contextlib
+import copy
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -34,6 +35,13 @@ def _decides_for_itself(optimizer: torch.optim.Optimizer) -> bool:
     ) or torch_private.has_optimizer_pre_hooks(optimizer)
 
 
+def _first_post_hook(optimizer: torch.optim.Optimizer, hook: Any) -> Any:
+    try:
+        return optimizer.register_load_state_dict_post_hook(hook, prepend=True)
+    except AttributeError:  # A wrapper that never called `Optimizer.__init__`.
+        return contextlib.nullcontext()
+
+
 def check_optimizer(file: TensorFile, optimizer: torch.optim.Optimizer, name: str) -> None:
     """Raise if the file cannot fit. Nothing changes."""
     if _decides_for_itself(optimizer):
@@ -59,7 +67,7 @@ class _Restore:
         self._file = file
         self._optimizer = optimizer
         self._name = name
-        self._old_state = dict(getattr(optimizer, "state", {}))
+        self._old_state: dict[Any, Any] = dict(getattr(optimizer, "state", {}))
         self._old_groups = optimizer.param_groups
         self._can_undo = True
         # What a hook makes of the file's state can only be checked afterwards.
@@ -70,15 +78,12 @@ class _Restore:
         with torch_private.outside_modes():
             state_dict = self._with_handles()
         try:
-            with contextlib.ExitStack() as stack:
-                # Post-hooks should see the final tensors. An override may still replace them.
-                if not has_own_loader(optimizer, torch.optim.Optimizer):
-                    stack.enter_context(
-                        optimizer.register_load_state_dict_post_hook(self._settle, prepend=True)
-                    )
+            # Post-hooks and overrides should see the final tensors.
+            with _first_post_hook(optimizer, self._settle_unless_more_is_to_come):
                 load_strictly(optimizer, state_dict)
-            if self._can_undo:
-                self._settle(optimizer)
+            # An override may have put further handles there, or never have reached the hook.
+            if has_own_loader(optimizer, torch.optim.Optimizer):
+                self._settle()
         except BaseException:
             if self._can_undo and hasattr(optimizer, "state"):
                 optimizer.state.clear()
@@ -110,7 +115,19 @@ class _Restore:
             }
         return state_dict
 
-    def _settle(self, optimizer: torch.optim.Optimizer) -> None:
+    def _settle_unless_more_is_to_come(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer is not self._optimizer:
+            return  # A wrapper has handed our hook on to the optimizer inside it.
+        if not has_own_loader(optimizer, torch.optim.Optimizer):
+            self._settle()
+        elif not any(self._problems()):  # The rest of the override may put them right.
+            self._settle()
+            self._old_state = {
+                owner: copy.copy(state) if type(state) is dict else None
+                for owner, state in optimizer.state.items()
+            }
+
+    def _settle(self) -> None:
         """Put real tensors in place of the handles in the optimizer's state, and fill them."""
         with torch_private.outside_modes():
             if self._check_again and (problems := list(self._problems())):
@@ -159,7 +176,7 @@ class _Restore:
                 yield slot
 
     def _reusable_tensors(self, slots: list["Slot"]) -> dict[Content, torch.Tensor]:
-        """Choose the live tensors to overwrite. Their dtype stands, as the optimizer chose it."""
+        """Choose the live tensors to overwrite."""
         # State may alias a parameter, a gradient or other state, which must not change with it.
         parameters = [p for group in self._optimizer.param_groups for p in group["params"]]
         taken = {_identity(t) for p in parameters for t in (p, p.grad) if _is_plain(t)}
@@ -171,6 +188,7 @@ class _Restore:
                 and slot.content not in targets
                 and live.shape == slot.content.stored.shape
                 and live.device == slot.content.device
+                and _can_hold(live.dtype, slot.content)
                 and (identity := _identity(live)) not in taken
             ):
                 taken.add(identity)
@@ -207,6 +225,13 @@ def _find_handles(container: Any, old: Any, owner: Any) -> Iterator[Slot]:
             yield Slot(container, key, before.get(key), owner)
         else:
             yield from _find_handles(value, before.get(key), owner)
+
+
+def _can_hold(live: torch.dtype, content: Content) -> bool:
+    """The optimizer chose the live dtype, so it stands, unless it would lose what was saved."""
+    saved = content.stored.dtype
+    are_floats = live.is_floating_point and saved.is_floating_point
+    return live in (content.dtype, saved) or (are_floats and live.itemsize > saved.itemsize)
 
 
 def _is_plain(value: Any) -> bool:

@@ -13,11 +13,23 @@ from lowmem_ckpt import (
     CheckpointMismatchError,
     DamagedCheckpointError,
     UnsafeCheckpointError,
+    torch_recovery,
 )
+from lowmem_ckpt.formats import limits
 from tests.formats.test_bad_files import MakesFolder
 from tests.formats.test_files import from_a_gpu
 from tests.recipe.test_checkpointer import Notes
-from tests.support import assert_same, flip_bit, load, mlp, record_start, rezip, save, snapshot
+from tests.support import (
+    assert_same,
+    flip_bit,
+    load,
+    mlp,
+    record_start,
+    rezip,
+    save,
+    snapshot,
+    trained,
+)
 
 
 def damage(checkpoint, name, record="data/0"):
@@ -172,3 +184,53 @@ def test_an_error_of_a_users_hook_is_raised_as_it_is(tmp_path, caplog):
     with pytest.raises(KeyError, match="mine"):
         checkpointer.recover_if_possible()
     assert '"model", "notes" had already changed' in caplog.text
+
+
+def test_a_hook_may_replace_a_later_recoverable(tmp_path):
+    model, saved = trained()
+    save(tmp_path, stage=Notes(), optimizer=saved)
+    checkpointer = Checkpointer(tmp_path, {"stage": Notes(), "optimizer": trained(width=9)[1]})
+    second = torch.optim.AdamW(model.parameters())
+    checkpointer.custom_load_hooks["stage"] = lambda *_: checkpointer.add_recoverable(
+        "optimizer", second
+    )
+    checkpointer.recover_if_possible()
+    assert_same(second.state_dict(), saved.state_dict())
+
+
+@pytest.mark.parametrize("preparer", ["the_module_itself", "an_object_with_a_state_dict"])
+def test_whatever_resizes_parameters_is_waited_for(tmp_path, preparer):
+    saved_model, saved = trained(width=9)
+    save(tmp_path, vocabulary=mlp(), model=saved_model, optimizer=saved)
+    model = mlp()
+    live = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    def resize(*_):
+        for parameter, wanted in zip(model.parameters(), mlp(9).parameters(), strict=True):
+            parameter.data = wanted.data
+
+    if preparer == "the_module_itself":
+        model.register_load_state_dict_pre_hook(resize)
+    else:
+        live = {"vocabulary": types.SimpleNamespace(load_state_dict=resize), **live}
+    load(tmp_path, {"custom_load_hooks": {"vocabulary": torch_recovery}}, **live)
+    assert_same(live["optimizer"].state_dict(), saved.state_dict())
+
+
+def test_a_module_with_an_idle_hook_does_not_delay_its_optimizers_error(tmp_path):
+    save(tmp_path, model=mlp(), optimizer=trained(width=9)[1])
+    model, optimizer = trained()
+    model.register_load_state_dict_pre_hook(lambda *_: None)
+    with pytest.raises(CheckpointMismatchError, match="Nothing was changed"):
+        load(tmp_path, model=model, optimizer=optimizer)
+
+
+def test_the_aligner_may_have_more_tensors_than_the_limit(tmp_path, monkeypatch):
+    from speechbrain.alignment.aligner import HMMAligner
+
+    monkeypatch.setattr(limits, "MAX_TENSORS", 2)
+    saved, aligner = HMMAligner(), HMMAligner()
+    saved.align_dict = {f"utterance {n}": torch.arange(n) for n in range(99)}
+    save(tmp_path, aligner=saved)
+    load(tmp_path, aligner=aligner)
+    assert_same(aligner.align_dict, saved.align_dict)

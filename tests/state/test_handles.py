@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from lowmem_ckpt import CheckpointMismatchError, DamagedCheckpointError
+from tests.state.test_modules import tied
 from tests.support import (
     assert_same,
     flip_bit,
@@ -205,3 +206,105 @@ def test_damage_inside_copy_is_not_reduced_to_text(tmp_path):
             load(tmp_path, model=mlp())
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+class StripsPrefix(nn.Linear):
+    def load_state_dict(self, state, strict=True):
+        own = {k.removeprefix("module."): v for k, v in state.items() if k.startswith("module.")}
+        return super().load_state_dict(own, strict=False)
+
+
+class Nested(nn.Linear):
+    def state_dict(self):
+        return {"net": super().state_dict(), 1: "version"}
+
+    def load_state_dict(self, state):
+        return super().load_state_dict(state["net"])
+
+
+def with_idle_hook(*sizes):
+    model = nn.Linear(*sizes)
+    model.register_load_state_dict_pre_hook(lambda *_: None)
+    return model
+
+
+@pytest.mark.parametrize("make", [StripsPrefix, with_idle_hook, Assigning])
+def test_a_hook_sees_wrapper_names_first_and_need_not_handle_them(tmp_path, make):
+    saved, model = nn.Linear(2, 2), make(2, 2)
+    save(tmp_path, model=nn.DataParallel(saved))
+    load(tmp_path, model=model)
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+def test_a_state_dict_inside_another(tmp_path):
+    saved, model = Nested(2, 2), Nested(2, 2)
+    save(tmp_path, model=saved)
+    load(tmp_path, model=model)
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+class ReadsAfterLoader(nn.Linear):
+    def _load_from_state_dict(self, *args):
+        super()._load_from_state_dict(*args)
+        self.seen = self.view.tolist()
+
+
+class ReadsAfterOverride(nn.Linear):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.seen = self.view.tolist()
+
+
+def reads_in_post_hook(*sizes):
+    model = nn.Linear(*sizes)
+    model.register_load_state_dict_post_hook(lambda m, _: setattr(m, "seen", m.view.tolist()))
+    return model
+
+
+@pytest.mark.parametrize("make", [ReadsAfterLoader, ReadsAfterOverride, reads_in_post_hook])
+def test_new_values_show_even_behind_torchs_back(tmp_path, make):
+    saved, model = nn.Linear(2, 2), make(2, 2)
+    model.view = model.weight.detach().numpy()
+    save(tmp_path, model=saved)
+    load(tmp_path, model=model)
+    assert model.seen == saved.weight.tolist()
+
+
+def test_an_edit_of_one_tied_weight_shows_in_the_other(tmp_path):
+    save(tmp_path, model=tied())
+    model = tied()
+    model.register_load_state_dict_pre_hook(lambda _, state, *rest: state["0.weight"][0].zero_())
+    load(tmp_path, model=model)
+    assert not model[1].weight[0].any() and model[1].weight[1].all()
+
+
+def test_a_parameter_made_in_a_hook_is_one_at_once(tmp_path):
+    def hook(module, state, *_):
+        module.weight, module.bias = nn.Parameter(state["weight"]), nn.Parameter(state["bias"])
+        module.weight.requires_grad, module.weight.note = False, "frozen"
+        module.bias.register_hook(lambda grad: grad * 2)
+
+    model = nn.Linear(2, 2)
+    save(tmp_path, model=nn.Linear(2, 2))
+    model.register_load_state_dict_pre_hook(hook)
+    load(tmp_path, model=model)
+    model(torch.ones(2)).sum().backward()
+    assert (model.weight.grad, model.weight.note) == (None, "frozen")
+    assert model.bias.grad.tolist() == [2, 2]
+
+
+class Replacing(Resizing):
+    def _load_from_state_dict(self, state, prefix, *args):
+        if self.table.shape != state["table"].shape:
+            self.table = state["table"].clone()
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+def test_a_handle_kept_from_a_damaged_file_is_overwritten_by_the_fallback(tmp_path):
+    saved, model = Replacing(5), Replacing(2)
+    save(tmp_path, model=saved)
+    path = save(tmp_path, model=Replacing(5)).paramfiles["model"]
+    flip_bit(path, record_start(path, "data/0"))
+    with pytest.warns(UserWarning, match="is damaged"):
+        load(tmp_path, model=model)
+    assert_same(model.state_dict(), saved.state_dict())

@@ -311,3 +311,66 @@ def test_live_state_shows_the_shapes_of_an_unknown_optimizer(tmp_path):
     save(tmp_path, optimizer=trained(Master, width=9)[1])
     with pytest.raises(CheckpointMismatchError, match=r"state\.0\.master is \[9, 4\]"):
         load(tmp_path, optimizer=trained(Master)[1])
+
+
+@pytest.mark.parametrize("stale", [torch.bfloat16, torch.int64])
+def test_live_state_that_would_lose_data_is_replaced(tmp_path, stale):
+    _, saved = trained()
+    save(tmp_path, optimizer=saved)
+    _, optimizer = trained(seed=1)
+    for state in optimizer.state.values():
+        state["exp_avg"] = state["exp_avg"].to(stale)
+    load(tmp_path, optimizer=optimizer)
+    assert_same(optimizer.state_dict(), saved.state_dict())
+
+
+def test_a_cast_in_a_pre_hook_has_its_effect(tmp_path):
+    def round_off(_, state_dict):
+        state_dict["state"][0]["exp_avg"] = state_dict["state"][0]["exp_avg"].bfloat16()
+
+    save(tmp_path, optimizer=trained()[1])
+    (_, optimizer), (_, expected) = trained(), trained()
+    for each, loader in ((optimizer, load), (expected, load_plainly)):
+        each.register_load_state_dict_pre_hook(round_off)
+        loader(tmp_path, optimizer=each)
+    assert_same(optimizer.state_dict(), expected.state_dict())
+
+
+def test_state_inside_a_wrapper_keeps_its_layout_through_a_cast(tmp_path):
+    def wrapped(dtype):
+        weight = torch.randn(2, 3, 4, 5, dtype=dtype).contiguous(memory_format=torch.channels_last)
+        weight.grad = torch.ones_like(weight)
+        return weight, Outer([weight])
+
+    (_, saved), (weight, optimizer) = wrapped(torch.float32), wrapped(torch.float64)
+    saved.step()
+    save(tmp_path, optimizer=saved)
+    load(tmp_path, optimizer=optimizer)
+    assert optimizer.inner.state[weight]["exp_avg"].stride() == weight.stride()
+
+
+class Mini(optim.AdamW):
+    def step(self, closure):
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter] = {"step": torch.ones(()), "exp_avg_sq": torch.rand(())}
+
+
+def test_a_subclass_with_a_step_of_its_own_keeps_any_state(tmp_path):
+    (_, saved), (_, optimizer) = trained(Mini), make(Mini, {})
+    save(tmp_path, optimizer=saved)
+    load(tmp_path, optimizer=optimizer)
+    assert_same(optimizer.state_dict(), saved.state_dict())
+
+
+def test_an_override_that_looks_at_its_state_sees_the_live_tensors(tmp_path):
+    class Looking(optim.AdamW):
+        def load_state_dict(self, state_dict):
+            super().load_state_dict(state_dict)
+            self.seen = [(id(tensor), tensor.tolist()) for tensor in state_tensors(self)]
+
+    (_, saved), (_, optimizer) = trained(), trained(Looking, seed=1)
+    save(tmp_path, optimizer=saved)
+    pairs = zip(state_tensors(optimizer), state_tensors(saved), strict=True)
+    expected = [(id(live), value.tolist()) for live, value in pairs]
+    load(tmp_path, optimizer=optimizer)
+    assert optimizer.seen == expected
