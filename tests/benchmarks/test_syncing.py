@@ -13,6 +13,7 @@ from benchmarks.workloads import WARM_UP
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("name", ["lowmem_ckpt", "speechbrain", "floor", "dcp"])
 def test_each_file_is_synced_once_and_each_folder_too(name, tmp_path, monkeypatch):
     synced, on_the_clock = [], []
