@@ -2,14 +2,13 @@
 
 import contextlib
 import errno
-import itertools
 import logging
 import os
 import re
 import secrets
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from lowmem_ckpt.store import claims, manifest, meta
@@ -31,6 +30,7 @@ class Staged:
             raise ValueError(f"A checkpoint's name cannot be a path, as {name!r} is.")
         self._root = root
         self._name = name
+        self._published_as: Path | None = None
         root.mkdir(parents=True, exist_ok=True)
         clear_leftovers(root)
         self._claim = claims.Claim(root)
@@ -43,59 +43,83 @@ class Staged:
 
     def publish(self, synced: Mapping[Path, manifest.Entry]) -> Path:
         """Give the folder its name. `synced` describes the files that are on disk already."""
+        # A hook that makes its own folders would hide that ours has gone.
+        if meta.FILE_NAME not in os.listdir(self.folder):
+            raise FileNotFoundError(
+                errno.ENOENT, "This save was removed while it was being made", str(self.folder)
+            )
         manifest.write(self.folder, synced)
         sync_tree(self.folder, synced)
         if not any(name.startswith(PREFIX) for name in os.listdir(self._root)):
             _sync_ancestors(self._root)
+        if self._name is None:
+            with self._undone_on_failure():
+                return self._rename_to_timestamp()
         target = self._root / f"{PREFIX}+{self._name}"
         # The old one stays listed, so that a kill between the two renames leaves it to resume from.
         aside = target.with_name(f"{target.name}~{self._claim.token}")
-        replaces = self._name is not None and os.path.lexists(target)
+        with self._undone_on_failure(lambda: os.rename(aside, target)):
+            self._replace(target, aside)
         try:
-            if self._name is None:
-                target = self._rename_to_timestamp()
-            else:
-                if replaces:
-                    os.rename(target, aside)
-                os.rename(self.folder, target)
+            delete(aside)
+        except OSError as error:
+            logger.warning("%s was replaced, and a later save will remove it: %s", aside, error)
+        return target
+
+    @contextlib.contextmanager
+    def _undone_on_failure(self, put_back: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Make the renames inside durable, or else take them back."""
+        try:
+            yield
             # Sync the parent too, or a power cut can undo the rename.
             sync_folder(self._root)
-        except OSError:
+        except BaseException:
             with contextlib.suppress(OSError):
-                if not self.folder.exists():
-                    os.rename(target, self.folder)
-                if replaces and os.path.lexists(aside):
-                    os.rename(aside, target)
+                # Ctrl-C can come just before the rename or just after it.
+                if self._published_as and not self.folder.exists():
+                    os.rename(self._published_as, self.folder)
+                with contextlib.suppress(FileNotFoundError):
+                    put_back()
                 sync_folder(self._root)
             raise
-        if replaces:
-            try:
-                delete(aside)
-            except OSError as error:
-                logger.warning("%s was replaced, and a later save will remove it: %s", aside, error)
-        return target
+
+    def _replace(self, target: Path, aside: Path) -> None:
+        while True:
+            with contextlib.suppress(FileNotFoundError):
+                os.rename(target, aside)
+            if self._rename_if_free(target):
+                return
+            # Another process has taken the name meanwhile. Now its checkpoint is the old one.
+            sync_folder(self._root)
+            delete(aside)
 
     def _rename_to_timestamp(self) -> Path:
         stamp = time.strftime("%Y-%m-%d+%H-%M-%S")
         # Above all numbers in use, or a pruned checkpoint's name would go to another.
         start = f"{PREFIX}+{stamp}+"
         numbers = [n.removeprefix(start) for n in os.listdir(self._root) if n.startswith(start)]
-        for number in itertools.count(
-            max(map(int, filter(str.isdecimal, numbers)), default=-1) + 1
-        ):
-            target = self._root / f"{start}{number:02d}"
-            try:
-                os.rename(self.folder, target)
-                break
-            except OSError as error:
-                # Another process was first.
-                if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
-                    raise
+        number = max(map(int, filter(str.isdecimal, numbers)), default=-1) + 1
+        while not self._rename_if_free(target := self._root / f"{start}{number:02d}"):
+            number += 1  # Another process was first.
         return target
 
+    def _rename_if_free(self, target: Path) -> bool:
+        self._published_as = target
+        try:
+            os.rename(self.folder, target)
+        except OSError as error:
+            # What has that name is not ours to take back.
+            self._published_as = None
+            if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
+                return False
+            raise
+        return True
+
     def close(self) -> None:
-        _remove(self.folder)
-        self._claim.release()
+        try:
+            _remove(self.folder)
+        finally:
+            self._claim.release()
 
 
 def delete(folder: Path) -> None:
