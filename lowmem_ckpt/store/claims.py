@@ -13,12 +13,16 @@ import sys
 import time
 from pathlib import Path
 
+from lowmem_ckpt.store.durable import write_all
+
 # Some mounts of Lustre and NFS keep locks on one node. So a save from another host also has to
 # be idle this long before it counts as dead.
 IDLE_SECONDS = 15 * 60
 
 # Opening and closing its own lock file would cost this process the lock.
 _held_here: set[str] = set()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_held_here.clear)
 
 
 def staging_folder(root: Path, token: str) -> Path:
@@ -46,7 +50,8 @@ class Claim:
             self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
             # Until it is locked, another save may take the file for a leftover.
             if _try_lock(self._descriptor) is not False and path.exists():
-                os.write(self._descriptor, f"{socket.gethostname()} {os.getpid()}".encode())
+                pid = str(os.getpid())
+                write_all(self._descriptor, f"{socket.gethostname()} {pid} {_birth(pid)}".encode())
                 return True
         except BaseException:
             self.release()
@@ -55,13 +60,14 @@ class Claim:
         return False
 
     def release(self) -> None:
-        # Closing comes first, or NFS would keep the file under another name.
+        # First of all, so that a later save clears up if this is interrupted.
+        _held_here.discard(self.token)
+        # Close before removing, or NFS would keep the file under another name.
         with contextlib.suppress(OSError):
             if self._descriptor is not None:
                 os.close(self._descriptor)
         with contextlib.suppress(OSError):
             lock_file(self._root, self.token).unlink()
-        _held_here.discard(self.token)
 
 
 def revoke_if_dead(root: Path, token: str) -> bool:
@@ -77,11 +83,16 @@ def revoke_if_dead(root: Path, token: str) -> bool:
         is_free = _try_lock(descriptor)
         if is_free is False:
             return False
-        host, _, pid = os.read(descriptor, 1024).decode(errors="replace").partition(" ")
+        host, _, process = os.read(descriptor, 1024).decode(errors="replace").partition(" ")
+        pid, _, birth = process.partition(" ")
         if is_free:
             is_dead = host in ("", socket.gethostname())
+        elif host == socket.gethostname():
+            is_dead = _has_ended(pid)
+            if not is_dead and birth and birth == _birth(pid):
+                return False  # However long it has been idle: it may be suspended.
         else:
-            is_dead = host == socket.gethostname() and _has_ended(pid)
+            is_dead = False
         if not (is_dead or _is_idle(root, token)):
             return False
         if is_free:  # Under the lock, so that a save that is just starting notices.
@@ -114,6 +125,15 @@ def _has_ended(pid: str) -> bool:
         return isinstance(error, ProcessLookupError)
     # A restarted container gives out the same numbers again.
     return int(pid) == os.getpid()
+
+
+def _birth(pid: str) -> str:
+    """When a process started, which tells it from a later one of its number. Empty if unknown."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return "" if state == b"Z" else fields[18].decode()
+    except (OSError, IndexError, ValueError):
+        return ""
 
 
 def _is_idle(root: Path, token: str) -> bool:

@@ -15,10 +15,14 @@ def write_file(path: Path, data: bytes) -> None:
     """Write without syncing. The mode is left to the user's umask."""
     descriptor = os.open(path, _WRITE, 0o666)
     try:
-        while data:
-            data = data[os.write(descriptor, data) :]
+        write_all(descriptor, data)
     finally:
         os.close(descriptor)
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
 
 
 def sync_tree(folder: Path, already_synced: Container[Path] = ()) -> None:
