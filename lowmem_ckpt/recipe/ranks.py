@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import sys
 import time
 import traceback
 import weakref
@@ -17,6 +18,8 @@ from lowmem_ckpt.errors import CheckpointError
 
 # How long a rank that has failed waits for the others to hear of it.
 _PATIENCE = datetime.timedelta(seconds=5)
+# What SpeechBrain gives its own group. gloo's half hour may not cover a large save on a slow disk.
+_TIMEOUT = datetime.timedelta(hours=2)
 _MESSAGE_SIZE = 4096
 _FAILED = b"!"
 
@@ -40,11 +43,12 @@ def together(action: Callable[[], str | None]) -> str:
     if distributed.ddp_prevent_block():
         return action() or ""
     group = _group()
+    earlier_error = sys.exc_info()[1]
     try:
         result = action() or ""
-    except Exception as error:
+    except BaseException as error:
         with contextlib.suppress(Exception):
-            _make_up_collectives(error)
+            _make_up_collectives(error, earlier_error)
             _, work = _announce(group, _FAILED + f"{type(error).__name__}: {error}".encode())
             # Others may be stuck in a collective of the hook's. Only our exit frees them.
             deadline = time.monotonic() + _PATIENCE.total_seconds()
@@ -69,7 +73,7 @@ def _group() -> Any:
     if "gloo" not in dist.get_backend():
         return None
     if dist.group.WORLD not in _side_groups:
-        _side_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+        _side_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_TIMEOUT)
     return _side_groups[dist.group.WORLD]
 
 
@@ -82,10 +86,14 @@ def _announce(group: Any, message: bytes) -> tuple[list[torch.Tensor], Any]:
     return received, dist.all_gather(received, sent, group=group, async_op=True)
 
 
-def _make_up_collectives(error: Exception) -> None:
+def _make_up_collectives(error: BaseException | None, earlier_error: BaseException | None) -> None:
     """SpeechBrain's main-only wrappers end in collectives, which an exception skips."""
+    if error is None or error is earlier_error:
+        return
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     if _MAIN_PROCESS_ONLY not in codes:
+        # The hook may have raised an error of its own for that one.
+        _make_up_collectives(error.__context__, earlier_error)
         return
     position = codes.index(_MAIN_PROCESS_ONLY)
     if codes[position + 1 : position + 2] != [distributed.ddp_broadcast.__code__]:
