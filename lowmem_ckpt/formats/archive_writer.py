@@ -1,6 +1,5 @@
-"""Writes a zip as torch does: stored records, each aligned so that it can be mapped."""
+"""Writes a zip as torch does: stored records, aligned for mapping, each followed by its CRC."""
 
-import functools
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,12 +10,13 @@ from zlib_ng import zlib_ng
 from lowmem_ckpt.formats import archive
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.sink import Sink
-from lowmem_ckpt.streaming.writer import Run, write_runs
+from lowmem_ckpt.streaming.writer import Segment, write_segments
 
 _ALIGNMENT = 64
 # A size, offset or count from these on is kept in a zip64 field.
 _MAX_32, _MAX_16 = 0xFFFF_FFFF, 0xFFFF
 _VERSION = 45
+_HAS_DESCRIPTOR = 0x8
 _FIRST_OF_1980 = 0x21
 # version, flags, method, time, date, CRC, both sizes, lengths of the name and of the extra field
 _SHARED_FIELDS = struct.Struct("<5H3I2H")
@@ -35,88 +35,82 @@ class Written:
 def write_archive(
     sink: Sink, records: Mapping[str, memoryview | torch.Tensor], options: StreamOptions
 ) -> Written:
-    runs, offset = [], 0
+    entries: list[_Entry] = []
+    segments: list[Segment] = []
+    offset = 0
     for name, data in records.items():
-        extra = _zip64(len(data), len(data)) if len(data) >= _MAX_32 else b""
-        padding = -(offset + _LOCAL_SIZE + len(name) + len(extra) + _EXTRA_HEAD.size) % _ALIGNMENT
-        extra += _EXTRA_HEAD.pack(b"FB", padding) + b"Z" * padding
-        header = functools.partial(_local_header, name.encode("ascii"), len(data), extra)
-        runs.append(Run(data, offset, _LOCAL_SIZE + len(name) + len(extra), header))
-        offset += runs[-1].header_size + len(data)
-    write_runs(sink, runs, options)
+        entry = _Entry(name.encode("ascii"), offset, Segment(data, len(data)))
+        header, descriptor_size = entry.local_header(), len(entry.descriptor())
+        entries.append(entry)
+        segments += (
+            Segment(header, len(header)),
+            entry.data,
+            Segment(entry.descriptor, descriptor_size),
+        )
+        offset += len(header) + entry.data.size + descriptor_size
+    write_segments(sink, segments, options)
 
-    entries = b"".join(_directory_entry(name, run) for name, run in zip(records, runs, strict=True))
-    directory = entries + _end(len(runs), offset, len(entries))
+    listed = b"".join(entry.in_directory() for entry in entries)
+    directory = listed + _end(len(entries), offset, len(listed))
     sink.write([memoryview(directory)], offset)
     crc = 0
-    for run in runs:
-        crc = zlib_ng.crc32_combine(zlib_ng.crc32(run.header(run.crc), crc), run.crc, len(run.data))
+    for segment in segments:
+        crc = zlib_ng.crc32_combine(crc, segment.crc, segment.size)
     return Written(
         offset + len(directory), zlib_ng.crc32(directory, crc), offset, zlib_ng.crc32(directory)
     )
 
 
+@dataclass(slots=True)
+class _Entry:
+    name: bytes
+    offset: int
+    data: Segment
+
+    def local_header(self) -> bytes:
+        # The field says that the descriptor has long sizes.
+        extra = _zip64(0, 0) if self.data.size >= _MAX_32 else b""
+        end = self.offset + _LOCAL_SIZE + len(self.name) + len(extra) + _EXTRA_HEAD.size
+        padding = -end % _ALIGNMENT
+        extra += _EXTRA_HEAD.pack(b"FB", padding) + b"Z" * padding
+        return archive.MAGIC + self._shared_fields(0, 0, extra) + self.name + extra
+
+    def descriptor(self) -> bytes:
+        size = self.data.size
+        layout = "<4sI2Q" if size >= _MAX_32 else "<4s3I"
+        return struct.pack(layout, b"PK\x07\x08", self.data.crc, size, size)
+
+    def in_directory(self) -> bytes:
+        size = self.data.size
+        large = [number for number in (size, size, self.offset) if number >= _MAX_32]
+        extra = _zip64(*large) if large else b""
+        return b"".join(
+            [
+                struct.pack("<4sH", b"PK\x01\x02", _VERSION),
+                self._shared_fields(self.data.crc, min(size, _MAX_32), extra),
+                struct.pack("<3H2I", 0, 0, 0, 0, min(self.offset, _MAX_32)),
+                self.name,
+                extra,
+            ]
+        )
+
+    def _shared_fields(self, crc: int, size: int, extra: bytes) -> bytes:
+        constant = (_VERSION, _HAS_DESCRIPTOR, 0, 0, _FIRST_OF_1980)
+        return _SHARED_FIELDS.pack(*constant, crc, size, size, len(self.name), len(extra))
+
+
 def _zip64(*numbers: int) -> bytes:
-    return _EXTRA_HEAD.pack(b"\x01\0", 8 * len(numbers)) + struct.pack(
-        f"<{len(numbers)}Q", *numbers
-    )
-
-
-def _shared_fields(name: bytes, size: int, extra: bytes, crc: int) -> bytes:
-    size = min(size, _MAX_32)
-    return _SHARED_FIELDS.pack(
-        _VERSION, 0, 0, 0, _FIRST_OF_1980, crc, size, size, len(name), len(extra)
-    )
-
-
-def _local_header(name: bytes, size: int, extra: bytes, crc: int) -> bytes:
-    return archive.MAGIC + _shared_fields(name, size, extra, crc) + name + extra
-
-
-def _directory_entry(name: str, run: Run) -> bytes:
-    size, encoded = len(run.data), name.encode("ascii")
-    large = [number for number in (size, size, run.header_offset) if number >= _MAX_32]
-    extra = _zip64(*large) if large else b""
-    return b"".join(
-        [
-            struct.pack("<4sH", b"PK\x01\x02", _VERSION),
-            _shared_fields(encoded, size, extra, run.crc),
-            struct.pack("<3H2I", 0, 0, 0, 0, min(run.header_offset, _MAX_32)),
-            encoded,
-            extra,
-        ]
-    )
+    return struct.pack(f"<2sH{len(numbers)}Q", b"\x01\0", 8 * len(numbers), *numbers)
 
 
 def _end(count: int, offset: int, size: int) -> bytes:
     """The zip64 end record, its locator and the classic end record."""
-    few = min(count, _MAX_16)
+    long = (count, count, size, offset)
+    short = (min(count, _MAX_16), min(count, _MAX_16), min(size, _MAX_32), min(offset, _MAX_32))
     return b"".join(
         [
-            struct.pack(
-                "<4sQ2H2I4Q",
-                b"PK\x06\x06",
-                44,
-                _VERSION,
-                _VERSION,
-                0,
-                0,
-                count,
-                count,
-                size,
-                offset,
-            ),
+            struct.pack("<4sQ2H2I4Q", b"PK\x06\x06", 44, _VERSION, _VERSION, 0, 0, *long),
             struct.pack("<4sIQI", b"PK\x06\x07", 0, offset + size, 1),
-            struct.pack(
-                "<4s4H2IH",
-                b"PK\x05\x06",
-                0,
-                0,
-                few,
-                few,
-                min(size, _MAX_32),
-                min(offset, _MAX_32),
-                0,
-            ),
+            struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, *short, 0),
         ]
     )

@@ -1,4 +1,9 @@
-"""Writes runs of bytes, from any device, one after the other. Threads checksum and write."""
+"""Writes segments of bytes, from any device, one after the other.
+
+The caller's thread downloads and checksums in order, which is faster than any disk, and other
+threads write. Each page of the file is written once, and whole: to write to a page again would
+wait for its writeback, and send it to the disk a second time.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,109 +16,94 @@ from lowmem_ckpt.streaming.pipeline import run_batches
 from lowmem_ckpt.streaming.sink import Sink
 from lowmem_ckpt.streaming.staging import Buffer, Staging, share_budget
 
-# Short enough to stay in the cache between its checksum and its write.
 _BATCH = 4 * 1024 * 1024
-# With their headers, the pieces of a batch stay below the system's limit for one call.
-_MAX_PIECES = 256
+# Below the system's limit for one call.
+_MAX_PIECES = 1000
 
 
 @dataclass(slots=True)
-class Run:
-    """Bytes with a header before them, whose length is known and whose content needs their CRC."""
+class Segment:
+    """`data` is host memory, a flat tensor of bytes on a device, or a function.
 
-    data: memoryview | torch.Tensor  # A tensor is flat, of bytes and on a device.
-    header_offset: int
-    header_size: int
-    header: Callable[[int], bytes]
-    crc: int = 0
+    A function is called once the `crc` of every earlier segment is known.
+    """
 
-
-@dataclass(slots=True)
-class _Piece:
-    run: Run
-    start: int
+    data: bytes | memoryview | torch.Tensor | Callable[[], bytes]
     size: int
-    buffer_offset: int
     crc: int = 0
 
 
 @dataclass(slots=True)
 class _Batch:
-    pieces: list[_Piece] = field(default_factory=list)
+    offset: int
+    # Each is a segment, with the start and the end of its part.
+    pieces: list[tuple[Segment, int, int]] = field(default_factory=list)
+    views: list[memoryview] = field(default_factory=list)
     size: int = 0
     buffer_size: int = 0
 
 
-def write_runs(sink: Sink, runs: Sequence[Run], options: StreamOptions) -> None:
-    """Write runs that leave no gaps, and set their `crc`. Host data needs no buffer."""
+def write_segments(sink: Sink, segments: Sequence[Segment], options: StreamOptions) -> None:
+    """Write from the start of the file, and set each `crc`. Host data needs no buffer."""
     threads = thread_count()
-    count, size = share_budget(options.buffer_size, threads)
-    devices = {run.data.device for run in runs if isinstance(run.data, torch.Tensor)}
-    staging = Staging(count, size, devices)
+    count, buffer_size = share_budget(options.buffer_size, threads)
+    devices = {s.data.device for s in segments if isinstance(s.data, torch.Tensor)}
+    staging = Staging(count, buffer_size, devices)
 
-    def download(batch: _Batch, buffer: Buffer | None) -> None:
-        for piece in batch.pieces:
-            if buffer and isinstance(data := piece.run.data, torch.Tensor):
-                space = buffer.data[piece.buffer_offset : piece.buffer_offset + piece.size]
-                staging.download(space, data[piece.start : piece.start + piece.size])
-        if buffer:
-            staging.note_transfers(buffer)
+    def write(batch: _Batch, _: Buffer | None) -> None:
+        sink.write(batch.views, batch.offset)
+        sink.start_writeback(batch.offset, batch.size)
 
-    def account(batch: _Batch, _: Buffer | None) -> None:
-        for piece in batch.pieces:
-            run = piece.run
-            run.crc = zlib_ng.crc32_combine(run.crc, piece.crc, piece.size)
-            if piece.start and piece.start + piece.size == len(run.data):
-                # Only now is the checksum of a run in several pieces known.
-                sink.write([memoryview(run.header(run.crc))], run.header_offset)
+    def report(batch: _Batch, _: Buffer | None) -> None:
         if options.on_progress:
             options.on_progress(batch.size)
 
     run_batches(
-        _batches(runs, size),
+        _batches(segments, buffer_size if devices else _BATCH),
         staging,
         threads,
-        before=download,
-        work=lambda batch, buffer: _write(sink, batch, buffer),
-        after=account,
+        before=lambda batch, buffer: _gather(batch, buffer, staging),
+        work=write,
+        after=report,
     )
 
 
-def _batches(runs: Sequence[Run], buffer_size: int) -> Iterator[_Batch]:
-    batch = _Batch()
-    for run in runs:
-        on_device = isinstance(run.data, torch.Tensor)
-        length, step = len(run.data), buffer_size if on_device else _BATCH
-        for start in range(0, max(1, length), step):
-            size = min(step, length - start)
-            needed = size if on_device else 0
-            if batch.pieces and (
-                batch.size + size > _BATCH
-                or batch.buffer_size + needed > buffer_size
-                or len(batch.pieces) == _MAX_PIECES
-            ):
-                yield batch
-                batch = _Batch()
-            batch.pieces.append(_Piece(run, start, size, batch.buffer_size))
+def _batches(segments: Sequence[Segment], length: int) -> Iterator[_Batch]:
+    """Cut the file at the multiples of `length`."""
+    batch = _Batch(0)
+    for segment in segments:
+        start = 0
+        while start < segment.size:
+            room = length - (batch.offset + batch.size) % length
+            size = min(room, segment.size - start)
+            batch.pieces.append((segment, start, start + size))
             batch.size += size
-            batch.buffer_size += needed
-    yield batch
+            if isinstance(segment.data, torch.Tensor):
+                batch.buffer_size += size
+            start += size
+            if size == room or len(batch.pieces) == _MAX_PIECES:
+                yield batch
+                batch = _Batch(batch.offset + batch.size)
+    if batch.pieces:
+        yield batch
 
 
-def _write(sink: Sink, batch: _Batch, buffer: Buffer | None) -> None:
-    space = buffer.ready_bytes() if buffer else memoryview(b"")
-    views = []
-    for piece in batch.pieces:
-        run = piece.run
-        if isinstance(run.data, torch.Tensor):
-            view = space[piece.buffer_offset : piece.buffer_offset + piece.size]
+def _gather(batch: _Batch, buffer: Buffer | None, staging: Staging) -> None:
+    """Find the bytes of each piece on the host, and add them to its segment's checksum."""
+    downloaded = memoryview(b"")
+    if buffer:
+        used = 0
+        for segment, start, end in batch.pieces:
+            if isinstance(segment.data, torch.Tensor):
+                staging.download(buffer.data[used : used + end - start], segment.data[start:end])
+                used += end - start
+        staging.note_transfers(buffer)
+        downloaded = buffer.ready_bytes()
+    for segment, start, end in batch.pieces:
+        data = segment.data
+        if isinstance(data, torch.Tensor):
+            view, downloaded = downloaded[: end - start], downloaded[end - start :]
         else:
-            view = run.data[piece.start : piece.start + piece.size]
-        piece.crc = zlib_ng.crc32(view)
-        if piece.start == 0:
-            views.append(memoryview(run.header(piece.crc)))
-        views.append(view)
-    first = batch.pieces[0]
-    offset = first.run.header_offset + (first.start and first.run.header_size + first.start)
-    sink.write(views, offset)
-    sink.start_writeback(offset, sum(map(len, views)))
+            view = memoryview(data() if callable(data) else data)[start:end]
+        segment.crc = zlib_ng.crc32(view, segment.crc)
+        batch.views.append(view)

@@ -47,14 +47,17 @@ def test_torch_zipfile_and_speechbrain_read_it(tmp_path, kind):
         assert_same(model.state_dict(), saved.state_dict())
 
 
-def test_local_headers_agree_with_the_directory(tmp_path):
+def test_descriptors_agree_with_the_directory(tmp_path):
     """Tools that unzip a stream go by them alone."""
     path = save_own(tmp_path, model=mixed()).paramfiles["model"]
     content = path.read_bytes()
     with zipfile.ZipFile(path) as archive:
         for entry in archive.infolist():
-            fields = np.frombuffer(content, "<u4", 3, entry.header_offset + 14)
+            start = entry.header_offset + 30
+            start += sum(np.frombuffer(content, "<u2", 2, start - 4).tolist())
+            fields = np.frombuffer(content, "<u4", 3, start + entry.file_size + 4)
             assert list(fields) == [entry.CRC, entry.file_size, entry.file_size]
+            assert start % 64 == 0
 
 
 def test_dtypes_without_a_storage_class_and_views_as_another_dtype(tmp_path):
