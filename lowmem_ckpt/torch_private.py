@@ -25,6 +25,12 @@ def typed_storage(values: torch.Tensor, dtype: torch.dtype) -> Any:
     return torch.TypedStorage(wrap_storage=values.untyped_storage(), dtype=dtype, _internal=True)
 
 
+def storage_classes() -> dict[torch.dtype, type]:
+    """The class that a file names for each dtype. The newer dtypes have none."""
+    names = torch.storage._dtype_to_storage_type_map()
+    return {dtype: getattr(torch, name) for dtype, name in names.items()}
+
+
 def unwrap_storage(storage: Any) -> tuple[torch.UntypedStorage, type, torch.dtype]:
     """The memory behind a storage that is being pickled, and the class and dtype to record."""
     if isinstance(storage, torch.UntypedStorage):

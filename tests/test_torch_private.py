@@ -28,6 +28,7 @@ def test_unwrap_storage():
         memory, kind, dtype = torch_private.unwrap_storage(view.__reduce_ex__(2)[1][0])
         assert memory is tensor.untyped_storage()
         assert (kind, dtype) == (torch.FloatStorage, torch.float32)
+    assert torch_private.storage_classes()[dtype] is kind
 
 
 def test_validation_of_sparse_tensors():

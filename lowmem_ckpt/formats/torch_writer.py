@@ -6,7 +6,8 @@ import io
 import operator
 import pickle
 import sys
-from typing import Any
+from collections import OrderedDict
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +15,12 @@ import torch
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.errors import Path
 from lowmem_ckpt.formats.archive_writer import Written, write_archive
-from lowmem_ckpt.streaming.memory import raw_bytes
+from lowmem_ckpt.streaming.memory import storage_bytes
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.sink import Sink
 
 # The only one that `torch.load(weights_only=True)` reads.
 _PROTOCOL = 2
-_STORAGES = (torch.TypedStorage, torch.UntypedStorage)
 
 
 def write_torch_file(obj: Any, path: Path, options: StreamOptions) -> Written:
@@ -28,12 +28,11 @@ def write_torch_file(obj: Any, path: Path, options: StreamOptions) -> Written:
     index = io.BytesIO()
     pickler = _Pickler(index)
     pickler.dump(with_plain_numbers(obj))
-    flat = [_as_bytes(storage) for storage in pickler.storages]
     # torch also writes `.format_version`, a promise of its own exact layout that we don't make.
     records: dict[str, memoryview | torch.Tensor] = {
         "archive/data.pkl": index.getbuffer(),
         "archive/byteorder": memoryview(sys.byteorder.encode()),
-        **{f"archive/data/{n}": raw_bytes(t) if t.is_cpu else t for n, t in enumerate(flat)},
+        **{f"archive/data/{n}": _as_bytes(storage) for n, storage in enumerate(pickler.storages)},
         "archive/version": memoryview(b"3\n"),
     }
     with contextlib.closing(Sink(path)) as sink:
@@ -42,8 +41,19 @@ def write_torch_file(obj: Any, path: Path, options: StreamOptions) -> Written:
     return written
 
 
-def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+def _as_bytes(storage: torch.UntypedStorage) -> memoryview | torch.Tensor:
+    if storage.device.type == "cpu":
+        return storage_bytes(storage)
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+class _Storage(NamedTuple):
+    memory: torch.UntypedStorage
+    kind: type
+    dtype: torch.dtype
+
+
+_STORAGES = frozenset([_Storage, torch.TypedStorage, torch.UntypedStorage])
 
 
 class _Pickler(pickle.Pickler):
@@ -51,17 +61,36 @@ class _Pickler(pickle.Pickler):
         super().__init__(file, _PROTOCOL)
         self.storages: list[torch.UntypedStorage] = []
         self._keys: dict[tuple[int, torch.dtype], str] = {}
+        self._kinds = torch_private.storage_classes()
+        self._rebuild = torch_private.default_safe_globals()["torch._utils._rebuild_tensor_v2"]
+
+    def reducer_override(self, obj: Any) -> Any:
+        """Describe an ordinary tensor as torch would, but faster."""
+        if type(obj) is not torch.Tensor or obj.dtype not in self._kinds or not _is_ordinary(obj):
+            return NotImplemented
+        storage = _Storage(obj.untyped_storage(), self._kinds[obj.dtype], obj.dtype)
+        layout = obj.storage_offset(), tuple(obj.shape), obj.stride()
+        return self._rebuild, (storage, *layout, obj.requires_grad, OrderedDict())
 
     def persistent_id(self, obj: Any) -> Any:
-        if not isinstance(obj, _STORAGES):
+        if type(obj) not in _STORAGES:
             return None
-        storage, kind, dtype = torch_private.unwrap_storage(obj)
+        memory, kind, dtype = obj if type(obj) is _Storage else torch_private.unwrap_storage(obj)
         # The format gives a record one dtype, so a view as another gets a record of its own.
-        key = self._keys.setdefault((id(storage), dtype), str(len(self._keys)))
+        key = self._keys.setdefault((id(memory), dtype), str(len(self._keys)))
         if len(self._keys) > len(self.storages):
-            self.storages.append(storage)
-        location = torch.serialization.location_tag(storage)
-        return ("storage", kind, key, location, storage.nbytes() // dtype.itemsize)
+            self.storages.append(memory)
+        location = torch.serialization.location_tag(memory)
+        return ("storage", kind, key, location, memory.nbytes() // dtype.itemsize)
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    return (
+        (tensor.is_cpu or tensor.is_cuda)
+        and tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        and not vars(tensor)
+    )
 
 
 def with_plain_numbers(value: Any) -> Any:

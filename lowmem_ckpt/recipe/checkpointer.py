@@ -46,7 +46,7 @@ class Checkpointer(checkpoints.Checkpointer):
     Arguments
     ---------
     buffer_size : int or str
-        Host memory for data on its way to or from a device or a dtype: bytes, or like "32MiB".
+        Host memory for data between a file and a tensor: bytes, or like "32MiB".
     verify : True, False or "first"
         True checks bytes as they are read. "first" reads twice, so that a bad checksum is found
         before anything changes. False skips checksums.

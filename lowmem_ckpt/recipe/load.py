@@ -11,7 +11,7 @@ from lowmem_ckpt.errors import CheckpointError, damaged, finding_of, replaced
 from lowmem_ckpt.recipe.hook_steps import is_speechbrains
 from lowmem_ckpt.recipe.recoverables import Recoverable
 from lowmem_ckpt.recipe.restore import is_torch_recovery, restore
-from lowmem_ckpt.recipe.steps import Request, was_edited
+from lowmem_ckpt.recipe.steps import Request, log_edit, was_edited
 from lowmem_ckpt.store import listing, manifest, meta
 from lowmem_ckpt.store.damage import DamageLog
 from lowmem_ckpt.streaming.options import StreamOptions
@@ -55,10 +55,12 @@ class Loader:
             # Under a reused name, the files that were opened could come from two saves.
             if listing.unixtime_of(folder) != unixtime:
                 raise replaced(folder)
+            if is_meta_edited:
+                log_edit(folder / meta.FILE_NAME)
 
         entries = {folder / name: entry for name, entry in (manifest.read(folder) or {}).items()}
         try:
-            self._check_meta(folder / meta.FILE_NAME, entries)
+            is_meta_edited = self._check_meta(folder / meta.FILE_NAME, entries)
             present = [r for r in self.recoverables if self._has_file(checkpoint, r)]
             requests = [_request(checkpoint, recoverable, entries) for recoverable in present]
             restore(
@@ -84,15 +86,15 @@ class Loader:
             return request
         return replace(request, obj=now.obj, hook=now.load_hook)
 
-    def _check_meta(self, path: Path, entries: Mapping[Path, manifest.Entry]) -> None:
+    def _check_meta(self, path: Path, entries: Mapping[Path, manifest.Entry]) -> bool:
+        """Raise for damage, and return whether the file was edited."""
         if not path.exists():
-            return  # A `Checkpoint` can be put together by hand.
+            return False  # A `Checkpoint` can be put together by hand.
         try:
             meta.decode(path.read_bytes())
         except meta.UnreadableMetaError as error:
             raise damaged(path, error) from None
-        if self.options.verify:
-            was_edited(path, entries.get(path))
+        return self.options.verify and was_edited(path, entries.get(path))
 
     def _has_file(self, checkpoint: Checkpoint, recoverable: Recoverable) -> bool:
         folder, file_name = Path(checkpoint.path), f"{recoverable.name}{listing.SUFFIX}"

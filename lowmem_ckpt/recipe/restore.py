@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -12,10 +11,11 @@ import torch
 from speechbrain.utils import checkpoints
 
 from lowmem_ckpt.errors import CheckpointError, CheckpointMismatchError, DamagedCheckpointError
+from lowmem_ckpt.recipe.collector import collector_paused
 from lowmem_ckpt.recipe.hook_steps import SpeechBrainHookStep, UserHookStep, is_speechbrains
 from lowmem_ckpt.recipe.progress import progress_bar
 from lowmem_ckpt.recipe.reach import can_reach
-from lowmem_ckpt.recipe.steps import Request, StateDictStep, Step, StreamStep
+from lowmem_ckpt.recipe.steps import Request, StateDictStep, Step, StreamStep, log_edit
 from lowmem_ckpt.streaming.options import StreamOptions
 
 logger = logging.getLogger(__name__)
@@ -60,11 +60,14 @@ def restore(
         return _file_sizes([*(s for s in steps if s.streams), *verified_first])
 
     try:
-        with progress_bar("Loading checkpoint", total) as count, _collector_paused():
+        with progress_bar("Loading checkpoint", total) as count, collector_paused():
             options = dataclasses.replace(options, on_progress=count)
             for step in steps:
                 step.open(options)
             once_open()
+            for step in steps:
+                if step.is_edited:
+                    log_edit(step.path)
             unsettled = _check(steps)
             for step in verified_first:
                 step.verify()
@@ -115,19 +118,6 @@ def _describe(changed: list[str], error: Exception) -> str:
         f"{_MIXED} {names} had already changed, wholly or in part. "
         f"Load a checkpoint before you use them.{advice}"
     )
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    # An index is many objects and no cycle. With thousands of tensors, the full collections that
-    # they set off would take a third of the load.
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _step(request: Request) -> Step:

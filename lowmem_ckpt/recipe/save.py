@@ -14,6 +14,7 @@ from speechbrain.utils import checkpoints
 from speechbrain.utils.distributed import MainProcessContext, if_main_process, main_process_only
 
 from lowmem_ckpt.formats.torch_writer import write_torch_file
+from lowmem_ckpt.recipe.collector import collector_paused
 from lowmem_ckpt.recipe.progress import progress_bar
 from lowmem_ckpt.recipe.ranks import together
 from lowmem_ckpt.recipe.recoverables import Recoverable
@@ -31,7 +32,7 @@ _SPEECHBRAIN_SAVE = checkpoints.torch_save
 def torch_save(obj: Any, path: str | os.PathLike[str]) -> None:
     """Write `obj.state_dict()` to `path` on the main process, like SpeechBrain's hook of this name.
 
-    The file is synced, and tensors on a device need 32 MiB of host memory.
+    The file is synced. This needs at most 32 MiB of host memory.
     """
     _write_state_dict(obj, Path(path), StreamOptions())
 
@@ -40,7 +41,8 @@ def _write_state_dict(obj: Any, path: Path, options: StreamOptions) -> manifest.
     state_dict = obj.state_dict()
     if not state_dict:
         logger.warning("%s gets an empty state dict, from %s.", path.name, type(obj).__name__)
-    return manifest.Entry(**dataclasses.asdict(write_torch_file(state_dict, path, options)))
+    with collector_paused():
+        return manifest.Entry(**dataclasses.asdict(write_torch_file(state_dict, path, options)))
 
 
 class Save:

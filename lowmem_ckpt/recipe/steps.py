@@ -39,13 +39,15 @@ class Request:
 
 
 def was_edited(path: Path, entry: manifest.Entry | None) -> bool:
-    """Compare a file with the manifest. An edit is logged, and decay is raised."""
+    """Compare a file with the manifest. Decay is raised."""
     change = manifest.compare(path, entry) if entry else manifest.Change.NONE
     if change is manifest.Change.DECAYED:
         raise damaged(path, "it fails its checksum, though nothing has written to it")
-    if change is manifest.Change.EDITED:
-        logger.warning("%s was edited or replaced after it was saved. It is loaded as it is.", path)
     return change is manifest.Change.EDITED
+
+
+def log_edit(path: Path) -> None:
+    logger.warning("%s was edited or replaced after it was saved. It is loaded as it is.", path)
 
 
 class Step:

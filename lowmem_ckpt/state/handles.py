@@ -19,7 +19,7 @@ from zlib_ng import zlib_ng
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.formats.tensor_file import TensorFile
-from lowmem_ckpt.streaming.memory import allocate, raw_bytes
+from lowmem_ckpt.streaming.memory import allocate, storage_bytes
 from lowmem_ckpt.streaming.plan import Copy
 from lowmem_ckpt.streaming.stored import StoredTensor, contiguous_stride, dense_run
 
@@ -297,5 +297,5 @@ class Loading(TorchFunctionMode):
 
 def _fingerprint(value: torch.Tensor) -> object:
     # Only the content tells: writes through `.data` or NumPy leave no other trace.
-    data = torch.empty(0, dtype=torch.uint8, device=_CPU).set_(value.untyped_storage())
-    return value.shape, value.stride(), value.dtype, zlib_ng.crc32(raw_bytes(data))
+    data = storage_bytes(value.untyped_storage())
+    return value.shape, value.stride(), value.dtype, zlib_ng.crc32(data)

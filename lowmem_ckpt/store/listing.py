@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.store import damage, manifest, meta
 
 PREFIX = "CKPT"
@@ -14,7 +15,7 @@ SUFFIX = ".ckpt"
 _ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
 _ZIP_END_SIZE = 22
 _MAX_ZIP_COMMENT = 65535
-_ATTEMPTS = 20
+_ATTEMPTS = 1000
 
 
 @dataclass
@@ -56,6 +57,9 @@ def scan(root: Path, needs: Needs, log: damage.DamageLog) -> list[Folder]:
         earlier, present = present, _candidates(root)
         if earlier == present:
             break
+    else:
+        # Half a listing could send a reader back to an old checkpoint, or to none.
+        raise CheckpointError(f"The checkpoints in {root} change faster than they can be listed.")
     folders = [folder for key in sorted(present) if (folder := found.get(key))]
     _mark_torn(folders, needs)
     return folders

@@ -5,10 +5,11 @@ import ctypes
 import math
 import mmap
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
-_HUGE_PAGE = 2 * 1024 * 1024
+HUGE_PAGE = 2 * 1024 * 1024
 _WRITABLE = 0x200  # PyBUF_WRITE
 
 _memoryview_at = ctypes.PYFUNCTYPE(
@@ -31,12 +32,25 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
     return _memoryview_at(tensor.data_ptr(), nbytes, _WRITABLE)
 
 
+def storage_bytes(storage: torch.UntypedStorage) -> memoryview:
+    """View all of a CPU storage. The caller keeps it alive."""
+    nbytes = storage.nbytes()
+    return _memoryview_at(storage.data_ptr(), nbytes, _WRITABLE) if nbytes else memoryview(b"")
+
+
+def has_huge_pages() -> bool:
+    try:
+        return "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+    except OSError:
+        return False
+
+
 def allocate(
     shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device | str
 ) -> torch.Tensor:
     """Make a dense tensor that is about to be filled."""
     numel = math.prod(shape)
-    is_large = numel * dtype.itemsize >= _HUGE_PAGE
+    is_large = numel * dtype.itemsize >= HUGE_PAGE
     if is_large and hasattr(mmap, "MADV_HUGEPAGE") and torch.device(device).type == "cpu":
         with contextlib.suppress(OSError):
             flat = torch.frombuffer(_huge_pages(numel * dtype.itemsize), dtype=dtype)
@@ -50,9 +64,9 @@ def _huge_pages(nbytes: int) -> memoryview:
     Memory from malloc starts inside a huge page, which would leave 2 MiB of small ones in each
     tensor. The margin that aligns this mapping is never touched, so it takes no memory.
     """
-    mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(mapping)) % _HUGE_PAGE
-    whole = start + nbytes - nbytes % _HUGE_PAGE
+    mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(mapping)) % HUGE_PAGE
+    whole = start + nbytes - nbytes % HUGE_PAGE
     mapping.madvise(mmap.MADV_HUGEPAGE, 0, whole)
     # Where huge pages are the default, the last one would round the tensor up.
     mapping.madvise(mmap.MADV_NOHUGEPAGE, whole)

@@ -1,10 +1,12 @@
 """Writes at a position, from any thread."""
 
+import contextlib
 import ctypes
+import errno
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from lowmem_ckpt.streaming.source import skip
@@ -25,22 +27,56 @@ class Sink:
         self.path = Path(path)
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
         self._descriptor = os.open(path, flags, 0o666)
+        self._direct: int | None = None
         self._seek_lock = threading.Lock()
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        try:
+            if self._direct is not None:
+                os.close(self._direct)
+        finally:
+            os.close(self._descriptor)
+
+    def bypass_cache(self, size: int) -> bool:
+        """Prepare `write_direct` for at least `size` bytes. Return whether it can be used.
+
+        Filling the page cache can take longer than the disk does, and counts against a job's
+        memory. A network file system needs it to keep many requests under way.
+        """
+        device = os.fstat(self._descriptor).st_dev
+        if sys.platform != "linux":
+            return False
+        if not os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}"):
+            return False
+        with self._naming_file():
+            try:
+                self._direct = os.open(self.path, os.O_WRONLY | os.O_DIRECT)
+                # Writes that extend a file have to take turns.
+                os.posix_fallocate(self._descriptor, 0, size)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+                    raise
+        return self._direct is not None
+
+    def write_direct(self, view: memoryview, offset: int) -> bool:
+        """Return whether all was written. The system refuses what is not aligned, like the end."""
+        assert self._direct is not None
+        with self._naming_file():
+            try:
+                return os.pwritev(self._direct, [view], offset) == len(view)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                return False
 
     def write(self, views: Sequence[memoryview], offset: int) -> None:
         end = offset + sum(map(len, views))
-        try:
+        with self._naming_file():
             while offset < end:
                 count = self._write_once(views, offset)
                 offset += count
                 if offset < end:
                     views = skip(views, count)
-        except OSError as error:
-            error.filename = str(self.path)
-            raise
 
     def start_writeback(self, offset: int, size: int) -> None:
         """Let the disk work while we copy. It is a hint: `sync` reports the errors."""
@@ -48,7 +84,16 @@ class Sink:
             _sync_file_range(self._descriptor, offset, size, _START_WRITEBACK)
 
     def sync(self) -> None:
-        sync_descriptor(self._descriptor)
+        with self._naming_file():
+            sync_descriptor(self._descriptor)
+
+    @contextlib.contextmanager
+    def _naming_file(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            error.filename = str(self.path)
+            raise
 
     def _write_once(self, views: Sequence[memoryview], offset: int) -> int:
         if hasattr(os, "pwritev"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from lowmem_ckpt.streaming.memory import raw_bytes
+from lowmem_ckpt.streaming.memory import allocate, raw_bytes
 from lowmem_ckpt.streaming.stored import dense_run, is_dense, same_layout
 
 # The widest element. No cut at a multiple of it splits an element.
@@ -116,7 +116,7 @@ class Staging:
                 )
             except RuntimeError:
                 pass  # Some containers allow no pinned memory. Pageable memory is only slower.
-        return Buffer(torch.empty(self._size, dtype=torch.uint8, device="cpu"))
+        return Buffer(allocate((self._size,), (1,), torch.uint8, "cpu"))
 
 
 def _dense_parts(

@@ -11,11 +11,14 @@ from dataclasses import dataclass, field
 import torch
 from zlib_ng import zlib_ng
 
+from lowmem_ckpt.streaming.memory import HUGE_PAGE, has_huge_pages
 from lowmem_ckpt.streaming.options import StreamOptions, thread_count
 from lowmem_ckpt.streaming.pipeline import run_batches
 from lowmem_ckpt.streaming.sink import Sink
 from lowmem_ckpt.streaming.staging import Buffer, Staging, share_budget
 
+# With the default budget, each of their buffers is then as long as a batch.
+_MAX_THREADS = 3
 _BATCH = 4 * 1024 * 1024
 # Below the system's limit for one call.
 _MAX_PIECES = 1000
@@ -44,22 +47,27 @@ class _Batch:
 
 
 def write_segments(sink: Sink, segments: Sequence[Segment], options: StreamOptions) -> None:
-    """Write from the start of the file, and set each `crc`. Host data needs no buffer."""
-    threads = thread_count()
+    """Write from the start of the file, and set each `crc`."""
+    threads = min(thread_count(), _MAX_THREADS)
     count, buffer_size = share_budget(options.buffer_size, threads)
     devices = {s.data.device for s in segments if isinstance(s.data, torch.Tensor)}
     staging = Staging(count, buffer_size, devices)
+    total = sum(segment.size for segment in segments)
+    # Only a buffer on huge pages reaches the disk in requests that are large enough.
+    is_direct = total > buffer_size >= HUGE_PAGE and has_huge_pages() and sink.bypass_cache(total)
+    needs_buffers = is_direct or bool(devices)
 
-    def write(batch: _Batch, _: Buffer | None) -> None:
-        sink.write(batch.views, batch.offset)
-        sink.start_writeback(batch.offset, batch.size)
+    def write(batch: _Batch, buffer: Buffer | None) -> None:
+        if not (is_direct and sink.write_direct(batch.views[0], batch.offset)):
+            sink.write(batch.views, batch.offset)
+            sink.start_writeback(batch.offset, batch.size)
 
     def report(batch: _Batch, _: Buffer | None) -> None:
         if options.on_progress:
             options.on_progress(batch.size)
 
     run_batches(
-        _batches(segments, buffer_size if devices else _BATCH),
+        _batches(segments, buffer_size if needs_buffers else _BATCH, needs_buffers),
         staging,
         threads,
         before=lambda batch, buffer: _gather(batch, buffer, staging),
@@ -68,7 +76,7 @@ def write_segments(sink: Sink, segments: Sequence[Segment], options: StreamOptio
     )
 
 
-def _batches(segments: Sequence[Segment], length: int) -> Iterator[_Batch]:
+def _batches(segments: Sequence[Segment], length: int, needs_buffers: bool) -> Iterator[_Batch]:
     """Cut the file at the multiples of `length`."""
     batch = _Batch(0)
     for segment in segments:
@@ -78,10 +86,9 @@ def _batches(segments: Sequence[Segment], length: int) -> Iterator[_Batch]:
             size = min(room, segment.size - start)
             batch.pieces.append((segment, start, start + size))
             batch.size += size
-            if isinstance(segment.data, torch.Tensor):
-                batch.buffer_size += size
+            batch.buffer_size = batch.size if needs_buffers else 0
             start += size
-            if size == room or len(batch.pieces) == _MAX_PIECES:
+            if size == room or (len(batch.pieces) == _MAX_PIECES and not needs_buffers):
                 yield batch
                 batch = _Batch(batch.offset + batch.size)
     if batch.pieces:
@@ -89,21 +96,31 @@ def _batches(segments: Sequence[Segment], length: int) -> Iterator[_Batch]:
 
 
 def _gather(batch: _Batch, buffer: Buffer | None, staging: Staging) -> None:
-    """Find the bytes of each piece on the host, and add them to its segment's checksum."""
-    downloaded = memoryview(b"")
-    if buffer:
-        used = 0
-        for segment, start, end in batch.pieces:
-            if isinstance(segment.data, torch.Tensor):
-                staging.download(buffer.data[used : used + end - start], segment.data[start:end])
-                used += end - start
-        staging.note_transfers(buffer)
-        downloaded = buffer.ready_bytes()
+    """Bring the pieces together, in the buffer if there is one, and add them to the checksums."""
+    space = _download(batch, buffer, staging) if buffer else None
+    position = 0
     for segment, start, end in batch.pieces:
-        data = segment.data
-        if isinstance(data, torch.Tensor):
-            view, downloaded = downloaded[: end - start], downloaded[end - start :]
+        data = segment.data() if callable(segment.data) else segment.data
+        if space is None:
+            view = memoryview(data)[start:end]  # type: ignore[arg-type]
+            batch.views.append(view)
         else:
-            view = memoryview(data() if callable(data) else data)[start:end]
+            view = space[position : position + end - start]
+            if not isinstance(data, torch.Tensor):
+                view[:] = data[start:end]
         segment.crc = zlib_ng.crc32(view, segment.crc)
-        batch.views.append(view)
+        position += end - start
+    if space is not None:
+        batch.views = [space[:position]]
+
+
+def _download(batch: _Batch, buffer: Buffer, staging: Staging) -> memoryview:
+    """Put what lies on a device in its place in the buffer, and return that."""
+    position = 0
+    for segment, start, end in batch.pieces:
+        if isinstance(segment.data, torch.Tensor):
+            place = buffer.data[position : position + end - start]
+            staging.download(place, segment.data[start:end])
+        position += end - start
+    staging.note_transfers(buffer)
+    return buffer.ready_bytes()

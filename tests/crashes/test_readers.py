@@ -1,12 +1,11 @@
 """A reader runs beside a trainer that saves and prunes."""
 
-import contextlib
 import itertools
+import logging
 import time
 
 import pytest
 
-from lowmem_ckpt import CheckpointError
 from tests.crashes.file_calls import calls_of, intercepted
 from tests.crashes.processes import PATIENCE, running
 from tests.crashes.training import NAMES, Training
@@ -18,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*is damaged")
 @pytest.fixture(autouse=True)
 def no_complaints(caplog):
     yield
-    assert [r for r in caplog.get_records("call") if "is damaged" in r.getMessage()] == []
+    assert [r for r in caplog.get_records("call") if r.levelno >= logging.WARNING] == []
 
 
 def advance(trainer, name):
@@ -60,8 +59,7 @@ def test_trainer_moves_on_before_each_call_of_the_reader(root, name, read, saves
             read(reader, trainer.step)
 
 
-@pytest.mark.xfail(strict=True, reason="a scan that runs out of attempts returns no folders")
-def test_reader_that_is_always_overtaken_never_starts_from_scratch(root):
+def test_reader_that_is_overtaken_many_times_never_starts_from_scratch(root):
     trainer, reader = Training(root, 0), Training(root)
     advance(trainer, None)
 
@@ -70,7 +68,7 @@ def test_reader_that_is_always_overtaken_never_starts_from_scratch(root):
             advance(trainer, None)
         return perform()
 
-    with intercepted(root, overtake), contextlib.suppress(CheckpointError):
+    with intercepted(root, overtake):
         assert reader.resume() is not None
 
 

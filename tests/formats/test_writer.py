@@ -1,8 +1,10 @@
 """What we write, read by everyone else."""
 
+import errno
 import json
 import os
 import stat
+import threading
 import zipfile
 import zlib
 
@@ -12,10 +14,21 @@ import torch
 from speechbrain.nnet.schedulers import NewBobScheduler
 
 import lowmem_ckpt
+from lowmem_ckpt.streaming import writer
 from tests.formats.test_files import Holder
 from tests.state.test_modules import MODULES
-from tests.streaming.test_reading import mixed
-from tests.support import Buffers, assert_same, load, load_plainly, mlp, save, save_own, trained
+from tests.streaming.test_reading import failing, mixed
+from tests.support import (
+    MIB,
+    Buffers,
+    assert_same,
+    load,
+    load_plainly,
+    mlp,
+    save,
+    save_own,
+    trained,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -74,10 +87,45 @@ def test_more_records_than_a_classic_zip_can_count(tmp_path):
     assert torch.equal(torch.stack(torch.load(path)["_extra_state"]), torch.arange(2**16))
 
 
-def test_without_positioned_writes(tmp_path, monkeypatch):
-    monkeypatch.delattr(os, "pwritev", raising=False)
+@pytest.mark.parametrize("system", ["portable", "short_writes", "no_direct_io", "no_reserving"])
+def test_on_other_systems(tmp_path, monkeypatch, system):
+    real_open, pwritev = os.open, os.pwritev
+
+    def open_without_direct(path, flags, *args, **kwargs):
+        opener = failing(errno.EINVAL) if flags & os.O_DIRECT else real_open
+        return opener(path, flags, *args, **kwargs)
+
+    if system == "portable":
+        monkeypatch.setattr(writer, "has_huge_pages", lambda: False)
+        monkeypatch.delattr(os, "pwritev")
+    elif system == "short_writes":
+        monkeypatch.setattr(os, "pwritev", lambda f, views, at: pwritev(f, [views[0][:8192]], at))
+    elif system == "no_direct_io":
+        monkeypatch.setattr(os, "open", open_without_direct)
+    else:
+        monkeypatch.setattr(os, "posix_fallocate", failing(errno.EOPNOTSUPP))
     saved = mixed()
-    assert_same(torch.load(save_own(tmp_path, model=saved).paramfiles["model"]), saved.state_dict())
+    path = save_own(tmp_path, model=saved).paramfiles["model"]
+    assert_same(torch.load(path), saved.state_dict())
+    with zipfile.ZipFile(path) as archive:
+        assert archive.testzip() is None
+
+
+@pytest.mark.parametrize("buffer_size", ["1MiB", "32MiB"], ids=["cached", "direct"])
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EIO])
+def test_a_write_that_fails_on_a_thread(tmp_path, monkeypatch, buffer_size, code):
+    checkpointer = lowmem_ckpt.Checkpointer(tmp_path, {"model": mixed()}, buffer_size=buffer_size)
+    earlier, pwritev = checkpointer.save_checkpoint(), os.pwritev
+    threads = threading.active_count()
+
+    def fail_midway(file, views, offset):
+        return (failing(code) if offset == 8 * MIB else pwritev)(file, views, offset)
+
+    monkeypatch.setattr(os, "pwritev", fail_midway)
+    with pytest.raises(OSError, match=r"model\.ckpt") as raised:
+        checkpointer.save_and_keep_only()
+    assert raised.value.errno == code and threading.active_count() == threads
+    assert list(tmp_path.iterdir()) == [earlier.path]
 
 
 def test_the_manifest_has_each_files_size_and_checksum(tmp_path):
