@@ -27,13 +27,15 @@ Path = str | os.PathLike[str]
 class Finding:
     path: Path
     cause: str
+    # If not, the object may be the one at fault, and only another checkpoint can tell.
+    is_certain: bool
 
 
-def damaged(path: Path, cause: object) -> DamagedCheckpointError:
+def damaged(path: Path, cause: object, is_certain: bool = True) -> DamagedCheckpointError:
     error = DamagedCheckpointError(
         f"{path} is damaged: {cause}. Restore it from a copy, or load another checkpoint."
     )
-    vars(error)["_finding"] = Finding(path, str(cause))
+    vars(error)["_finding"] = Finding(path, str(cause), is_certain)
     return error
 
 

@@ -7,6 +7,7 @@ import operator
 import pickle
 import sys
 from collections import OrderedDict
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +28,12 @@ def write_torch_file(obj: Any, path: Path, options: StreamOptions) -> Written:
     """Write and sync. Tensors on a device pass through `options.buffer_size` of host memory."""
     index = io.BytesIO()
     pickler = _Pickler(index)
-    pickler.dump(with_plain_numbers(obj))
+    try:
+        pickler.dump(with_plain_numbers(obj))
+    except RecursionError:
+        raise ValueError(
+            f"The state for {path} contains itself, or is nested too deeply, to be loaded again."
+        ) from None
     # torch also writes `.format_version`, a promise of its own exact layout that we don't make.
     records: dict[str, memoryview | torch.Tensor] = {
         "archive/data.pkl": index.getbuffer(),
@@ -98,12 +104,13 @@ def with_plain_numbers(value: Any) -> Any:
     if isinstance(value, np.number | np.bool_):
         return value.item()
     if type(value) in (list, tuple):
-        items = [with_plain_numbers(item) for item in value]
-        return value if all(map(operator.is_, items, value)) else type(value)(items)
+        plain = [with_plain_numbers(item) for item in value]
+        return value if all(map(operator.is_, plain, value)) else type(value)(plain)
     if isinstance(value, dict):
-        changed = {k: new for k, v in value.items() if (new := with_plain_numbers(v)) is not v}
-        if changed:
+        items = [(with_plain_numbers(key), with_plain_numbers(item)) for key, item in value.items()]
+        if not all(map(operator.is_, chain(*items), chain(*value.items()))):
             value = copy.copy(value)
-            for key, new in changed.items():
-                value[key] = new
+            value.clear()
+            for key, item in items:
+                value[key] = item
     return value

@@ -18,16 +18,15 @@ from lowmem_ckpt.recipe.choosing import (
     best_first,
     order_of,
     relevant_damage,
-    warn_of_unknown_key,
 )
 from lowmem_ckpt.recipe.load import Loader
-from lowmem_ckpt.recipe.ranks import together
+from lowmem_ckpt.recipe.ranks import are_several, together
 from lowmem_ckpt.recipe.recoverables import Recoverable
 from lowmem_ckpt.recipe.restore import reporting_changes
 from lowmem_ckpt.recipe.save import Save
 from lowmem_ckpt.store import listing, publishing
 from lowmem_ckpt.store.damage import DamageLog
-from lowmem_ckpt.store.selection import Order, choose_to_delete
+from lowmem_ckpt.store.selection import choose_to_delete
 from lowmem_ckpt.streaming.options import DEFAULT_BUFFER_SIZE, StreamOptions, parse_size
 
 logger = logging.getLogger(__name__)
@@ -79,7 +78,9 @@ class Checkpointer(checkpoints.Checkpointer):
         self._verify_first = verify == "first"
         self._damage_log = DamageLog()
         self._reported_damage: set[Path] = set()
-        # While `recover_if_possible` runs: its choice, and what its failed loads have changed.
+        # `recover_if_possible` calls methods that subclasses override, so it cannot pass these:
+        # what it will load, and then its choice with what its failed loads have changed.
+        self._choosing_for: Loader | None = None
         self._recovery: tuple[Checkpoint, list[str]] | None = None
         super().__init__(
             checkpoints_dir, recoverables, custom_load_hooks, custom_save_hooks, allow_partial_load
@@ -140,27 +141,24 @@ class Checkpointer(checkpoints.Checkpointer):
         """Delete all but the `num_to_keep` best by each key. Damaged ones stay, and don't count."""
         if num_to_keep < 0:
             raise ValueError(f"num_to_keep must be 0 or more, not {num_to_keep}")
-        orders = [
-            *(Order(key, lowest_first=True) for key in _as_list(min_keys)),
-            *map(Order, _as_list(max_keys)),
-            *map(Order, importance_keys),
+        queries: list[dict[str, Any]] = [
+            *({"min_key": key} for key in _as_list(min_keys)),
+            *({"max_key": key} for key in _as_list(max_keys)),
+            *({"importance_key": key} for key in importance_keys),
         ]
-        required = set(self._loader().needs.required)
+        loader = self._loader()
+        wanted = {r.name for r in loader.recoverables if not r.is_optional}
 
         def delete() -> None:
             if not if_main_process():
                 return
-            listed = self.list_checkpoints()
-            for order in orders:
-                warn_of_unknown_key(listed, order)
-            # The predicate may rely on the keys.
-            ranked = [c for c in listed if any(order.applies_to(c) for order in orders)]
-            candidates = list(filter(ckpt_predicate, ranked))
-            for checkpoint in choose_to_delete(
-                candidates, orders, num_to_keep, lambda c: required <= c.paramfiles.keys()
-            ):
-                publishing.delete(checkpoint.path)
-                logger.log(verbosity, "Deleted checkpoint in %s", checkpoint.path)
+            rankings = [self.find_checkpoints(ckpt_predicate=ckpt_predicate, **q) for q in queries]
+            doomed = choose_to_delete(rankings, num_to_keep, lambda c: wanted <= set(c.paramfiles))
+            if doomed:
+                loader.record_torn(Path(self.checkpoints_dir))
+            for path in publishing.spare_link_targets([checkpoint.path for checkpoint in doomed]):
+                publishing.delete(path)
+                logger.log(verbosity, "Deleted checkpoint in %s", path)
 
         # Another rank may still be loading what is about to go.
         together(lambda: None)
@@ -169,7 +167,7 @@ class Checkpointer(checkpoints.Checkpointer):
     def list_checkpoints(self) -> list[Checkpoint]:
         """List the checkpoints that are not known to be damaged."""
         whole = []
-        for folder in self._loader().scan(Path(self.checkpoints_dir)):
+        for folder in (self._choosing_for or self._loader()).scan(Path(self.checkpoints_dir)):
             if not folder.damage:
                 whole.append(as_checkpoint(folder))
             elif folder.path not in self._reported_damage:
@@ -205,7 +203,8 @@ class Checkpointer(checkpoints.Checkpointer):
         `only` names the recoverables to load. The others are not touched and need no file.
         """
         loader = self._loader(only)
-        names = loader.names
+        # Ranks may have different recoverables, and must still choose alike.
+        loader.ignores_others = only is not None or not are_several()
         order = order_of(importance_key, max_key, min_key)
 
         def choose(failed: set[Path]) -> tuple[Checkpoint | None, dict[Path, str]]:
@@ -213,21 +212,19 @@ class Checkpointer(checkpoints.Checkpointer):
                 return checkpoint.path not in failed and (ckpt_predicate or bool)(checkpoint)
 
             folders = loader.scan(Path(self.checkpoints_dir))
-            if only is None:
+            self._choosing_for = loader
+            try:
                 # A subclass may have its own idea of the best.
                 chosen = self.find_checkpoint(importance_key, max_key, min_key, is_wanted)
-            else:
-                for folder in folders:
-                    folder.forget_damage_except(names)
-                whole = [as_checkpoint(folder) for folder in folders if not folder.damage]
-                chosen = next(iter(best_first(whole, order, is_wanted)), None)
+            finally:
+                self._choosing_for = None
             return chosen, relevant_damage(folders, order, ckpt_predicate)
 
         def load(chosen: Checkpoint) -> None:
             self._recovery = chosen, loader.changed
             try:
                 # A subclass's `load_checkpoint` may not know `only`.
-                self.load_checkpoint(chosen, **({} if only is None else {"only": names}))
+                self.load_checkpoint(chosen, **({} if only is None else {"only": loader.names}))
             finally:
                 self._recovery = None
 

@@ -34,12 +34,12 @@ def order_of(
 def best_first(
     listed: Sequence[Checkpoint], order: Order, predicate: Predicate | None
 ) -> list[Checkpoint]:
-    warn_of_unknown_key(listed, order)
+    _warn_of_unknown_key(listed, order)
     # The predicate may rely on the key.
     return rank(filter(predicate, filter(order.applies_to, listed)), order)
 
 
-def warn_of_unknown_key(listed: Sequence[Checkpoint], order: Order) -> None:
+def _warn_of_unknown_key(listed: Sequence[Checkpoint], order: Order) -> None:
     if listed and not any(map(order.applies_to, listed)):
         known = sorted({str(key) for checkpoint in listed for key in checkpoint.meta})
         warnings.warn(

@@ -7,7 +7,7 @@ from pathlib import Path
 from speechbrain.dataio.dataloader import LoopedLoader, SaveableDataLoader
 from speechbrain.utils.checkpoints import Checkpoint
 
-from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError, finding_of
+from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError, Finding, finding_of
 from lowmem_ckpt.recipe import ranks
 from lowmem_ckpt.recipe.load import Loader
 from lowmem_ckpt.store import listing
@@ -33,6 +33,7 @@ def recover(
     failed: set[Path] = set()
     causes: dict[Path, str] = {}
     warned: set[Path] = set()
+    suspects: list[tuple[Path, Finding]] = []
     races = 0
     while True:
         chosen, seen = choose(failed)
@@ -45,6 +46,8 @@ def recover(
                     "The checkpoint was deleted during the load, as were all others."
                 )
             return None
+        if chosen.path in failed:  # A subclass's choice.
+            raise _all_damaged(causes)
         if lacking := [name for name in changed if name not in chosen.paramfiles]:
             raise DamagedCheckpointError(
                 f"{_list(causes)}\nThe next best checkpoint, {chosen.path}, has no file to "
@@ -66,15 +69,20 @@ def recover(
             elif finding:
                 failed.add(chosen.path)
                 causes[Path(finding.path)] = finding.cause
+                suspects += [] if finding.is_certain else [(chosen.path, finding)]
             else:
                 raise
             # Ranks use no collective, so the others may not have seen what this one has. And a
             # data loader would keep its place in the epoch of the checkpoint that failed.
-            if (finding and ranks.are_several()) or data_loaders.intersection(changed):
-                if finding:
+            is_recorded = finding is not None and finding.is_certain
+            if (is_recorded and ranks.are_several()) or data_loaders.intersection(changed):
+                if is_recorded:
                     error.args = (f"{error.args[0].splitlines()[0]} A restart will skip it.",)
                 raise
         else:
+            # The same objects could read this one, so the fault was in the others' files.
+            for folder, finding in suspects:
+                loader.record(folder, finding)
             return chosen
 
 

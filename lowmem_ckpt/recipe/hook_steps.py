@@ -91,7 +91,7 @@ class UserHookStep(Step):
         return None
 
     def _unreadable(self, error: Exception) -> CheckpointError:
-        return damaged(self.path, f'"{self.name}" cannot read it ({error!r})')
+        return damaged(self.path, f'"{self.name}" cannot read it ({error!r})', self.is_edited)
 
     @contextlib.contextmanager
     def _readable_path(self) -> Iterator[Any]:
@@ -152,7 +152,8 @@ class SpeechBrainHookStep(UserHookStep):
         explained = super()._explain(error)
         if explained or not isinstance(error, _PARSE_ERRORS):
             return explained
-        return self.rejected(error) if self._is_torch_file else self._unreadable(error)
+        is_as_saved = self._is_torch_file or (self.request.entry and self.options.verify)
+        return self.rejected(error) if is_as_saved else self._unreadable(error)
 
     def _readable_path(self) -> Any:
         if self._tidy_text is None:

@@ -1,5 +1,6 @@
 """Loads one checkpoint folder, and keeps the record of its damage."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,7 +8,9 @@ from pathlib import Path
 
 from speechbrain.utils.checkpoints import Checkpoint
 
-from lowmem_ckpt.errors import CheckpointError, damaged, finding_of, replaced
+from lowmem_ckpt.errors import CheckpointError, Finding, damaged, finding_of, replaced
+from lowmem_ckpt.formats.tensor_file import verify_if_zip
+from lowmem_ckpt.recipe import ranks
 from lowmem_ckpt.recipe.hook_steps import is_speechbrains
 from lowmem_ckpt.recipe.recoverables import Recoverable
 from lowmem_ckpt.recipe.restore import is_torch_recovery, restore
@@ -15,6 +18,7 @@ from lowmem_ckpt.recipe.steps import Request, log_edit, was_edited
 from lowmem_ckpt.store import listing, manifest, meta
 from lowmem_ckpt.store.damage import DamageLog
 from lowmem_ckpt.streaming.options import StreamOptions
+from lowmem_ckpt.streaming.source import Source
 
 
 @dataclass
@@ -25,6 +29,8 @@ class Loader:
     options: StreamOptions
     verify_first: bool
     damage_log: DamageLog
+    # Whether damage to the files of other recoverables is no reason to skip a checkpoint.
+    ignores_others: bool = False
     # The recoverables that failed loads have touched.
     changed: list[str] = field(default_factory=list)
 
@@ -45,7 +51,17 @@ class Loader:
         )
 
     def scan(self, root: Path) -> list[listing.Folder]:
-        return listing.scan(root, self.needs, self.damage_log)
+        folders = listing.scan(root, self.needs, self.damage_log)
+        for folder in folders if self.ignores_others else ():
+            folder.forget_damage_except(self.names)
+        return folders
+
+    def record_torn(self, root: Path) -> None:
+        """A torn checkpoint is known by the older ones, which may be about to go."""
+        for folder in self.scan(root):
+            for name, cause in folder.damage.items():
+                if cause is listing.TORN:
+                    self.damage_log.add(folder.path, name, cause)
 
     def load(self, checkpoint: Checkpoint, unixtime: float | None) -> None:
         """Load the files of the save that was made at `unixtime`, and of no other."""
@@ -63,6 +79,7 @@ class Loader:
             is_meta_edited = self._check_meta(folder / meta.FILE_NAME, entries)
             present = [r for r in self.recoverables if self._has_file(checkpoint, r)]
             requests = [_request(checkpoint, recoverable, entries) for recoverable in present]
+            self._check_hook_folders(requests, entries)
             restore(
                 requests,
                 self.options,
@@ -74,11 +91,29 @@ class Loader:
         except CheckpointError as error:
             finding = finding_of(error)
             is_same_save = unixtime is not None and listing.unixtime_of(folder) == unixtime
-            if finding and Path(finding.path).parent == folder and is_same_save:
-                self.damage_log.add(Path(finding.path), finding.cause)
+            if finding and finding.is_certain and is_same_save:
+                self.record(folder, finding)
             raise
         if self.options.verify:
             self.damage_log.clear(folder, [Path(request.path).name for request in requests])
+
+    def record(self, folder: Path, finding: Finding) -> None:
+        if (path := Path(finding.path)).is_relative_to(folder):
+            self.damage_log.add(folder, path.relative_to(folder).as_posix(), finding.cause)
+
+    def _check_hook_folders(
+        self, requests: list[Request], entries: Mapping[Path, manifest.Entry]
+    ) -> None:
+        """Check the files inside a `<name>.ckpt` that is a folder."""
+        # They are often shards, and each rank would read those of all.
+        if not self.options.verify or ranks.are_several():
+            return
+        folders = {Path(request.path) for request in requests}
+        for path, entry in entries.items():
+            if folders.intersection(path.parents) and path.is_file() and was_edited(path, entry):
+                with contextlib.closing(Source(path)) as source:
+                    verify_if_zip(source, self.options)
+                log_edit(path)
 
     def _refresh(self, request: Request) -> Request:
         now = self.describe(request.name)

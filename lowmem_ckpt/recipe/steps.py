@@ -39,10 +39,12 @@ class Request:
 
 
 def was_edited(path: Path, entry: manifest.Entry | None) -> bool:
-    """Compare a file with the manifest. Decay is raised."""
+    """Compare a file with the manifest. Damage is raised."""
     change = manifest.compare(path, entry) if entry else manifest.Change.NONE
     if change is manifest.Change.DECAYED:
         raise damaged(path, "it fails its checksum, though nothing has written to it")
+    if change is manifest.Change.CUT:
+        raise damaged(path, "it is cut short")
     return change is manifest.Change.EDITED
 
 

@@ -22,14 +22,15 @@ class DamageLog:
         """Return the cause for each file that is still as it was when found damaged."""
         return {name: entry["cause"] for name, entry in self._entries(folder, has_file).items()}
 
-    def add(self, path: Path, cause: str) -> None:
-        entry = {"cause": cause, "file": _signature(path)}
-        self._store(path.parent, {**self._entries(path.parent), path.name: entry})
+    def add(self, folder: Path, name: str, cause: str) -> None:
+        entry = {"cause": cause, "file": _signature(folder / name)}
+        self._store(folder, {**self._entries(folder), name: entry})
 
     def clear(self, folder: Path, names: list[str]) -> None:
         entries = self._entries(folder)
-        if entries.keys() & names or (not entries and (folder / FILE_NAME).exists()):
-            self._store(folder, {name: entries[name] for name in entries if name not in names})
+        kept = {name: entries[name] for name in entries if name.partition("/")[0] not in names}
+        if kept != entries or (not entries and (folder / FILE_NAME).exists()):
+            self._store(folder, kept)
 
     def _entries(self, folder: Path, has_file: bool = True) -> dict[str, Any]:
         entries = self._unwritten.get(folder)
@@ -39,7 +40,7 @@ class DamageLog:
             return {
                 name: {"cause": str(entry["cause"]), "file": entry["file"]}
                 for name, entry in (entries or {}).items()
-                if entry["file"] and entry["file"] == _signature(folder / name)
+                if entry["file"] == _signature(folder / name)
             }
         return {}
 

@@ -4,13 +4,14 @@ import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.store import damage, manifest, meta
 
 PREFIX = "CKPT"
 SUFFIX = ".ckpt"
+TORN = "it is missing though older checkpoints have it, so the save was probably cut off"
 
 _ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
 _ZIP_END_SIZE = 22
@@ -30,8 +31,11 @@ class Folder:
     damage: dict[str, str] = field(default_factory=dict)
 
     def forget_damage_except(self, recoverables: Iterable[str]) -> None:
-        matters = {meta.FILE_NAME, *(name + SUFFIX for name in recoverables)}
-        self.damage = {name: cause for name, cause in self.damage.items() if name in matters}
+        wanted = {name + SUFFIX for name in recoverables}
+        for name in list(self.damage):
+            owner = name.partition("/")[0]
+            if owner.endswith(SUFFIX) and owner not in wanted:
+                del self.damage[name]
 
 
 @dataclass(frozen=True)
@@ -93,44 +97,49 @@ def _read(path: Path, needs: Needs, log: damage.DamageLog) -> Folder | None:
         entries = {}  # It can be listed. A load says why it cannot be read.
     files = files_of(path, names)
     folder = Folder(path, None, files, entries is not None)
-    folder.damage = log.read(path, damage.FILE_NAME in names)
+    for name, cause in log.read(path, damage.FILE_NAME in names).items():
+        # A missing file is damage only to those who need it.
+        if name.removesuffix(SUFFIX) in needs.required or (path / name).exists():
+            folder.damage[name] = cause
     try:
         with open(os.path.join(path, meta.FILE_NAME), "rb") as file:
             folder.meta = meta.decode(file.read())
     except meta.UnreadableMetaError as error:
         folder.damage[meta.FILE_NAME] = str(error)
-    for name, file_path in files.items():
-        entry = (entries or {}).get(name + SUFFIX)
-        if cause := _visible_damage(file_path, entry, name in needs.never_empty):
-            folder.damage.setdefault(name + SUFFIX, cause)
+    # Hooks may have written further files.
+    for name in {*(entries or ()), *(name + SUFFIX for name in files)} - {meta.FILE_NAME}:
+        never_empty = name.endswith(SUFFIX) and name[: -len(SUFFIX)] in needs.never_empty
+        if found := _visible_damage(f"{path}/{name}", (entries or {}).get(name), never_empty):
+            folder.damage.setdefault(name, found)
     return folder
 
 
-def _visible_damage(path: Path, entry: manifest.Entry | None, never_empty: bool) -> str | None:
+def _visible_damage(path: str, entry: manifest.Entry | None, never_empty: bool) -> str | None:
     try:
         size = os.stat(path).st_size
         if entry and size == entry.size:
             return None
         if size == 0:
             return "it is empty" if never_empty or entry else None
-        was_zip = entry is not None and entry.directory_offset is not None
-        return "it is cut short" if _is_cut_zip(path, size, was_zip) else None
-    except (FileNotFoundError, IsADirectoryError, PermissionError):
+        if entry and manifest.is_cut(Path(path), size, entry):
+            return "it is cut short"
+        with open(path, "rb", buffering=0) as file:
+            start = file.read(8)
+            if never_empty and not any(start):
+                return "it starts with zeros"
+            is_zip = start.startswith(_ZIP_START) or (never_empty and _ZIP_START.startswith(start))
+            return "it is cut short" if is_zip and not _has_zip_end(file, size) else None
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError):
         return None  # Whether that matters is for a load to say.
 
 
-def _is_cut_zip(path: Path, size: int, was_zip: bool) -> bool:
-    if size < len(_ZIP_START):
-        return was_zip
-    with open(path, "rb", buffering=0) as file:
-        if file.read(len(_ZIP_START)) != _ZIP_START:
-            return False
-        for length in (_ZIP_END_SIZE, _ZIP_END_SIZE + _MAX_ZIP_COMMENT):
-            file.seek(max(0, size - length))
-            tail = file.read(length)
-            if 0 <= tail.find(_ZIP_END) <= len(tail) - _ZIP_END_SIZE:
-                return False
-    return True
+def _has_zip_end(file: BinaryIO, size: int) -> bool:
+    for length in (_ZIP_END_SIZE, _ZIP_END_SIZE + _MAX_ZIP_COMMENT):
+        file.seek(max(0, size - length))
+        tail = file.read(length)
+        if 0 <= tail.find(_ZIP_END) <= len(tail) - _ZIP_END_SIZE:
+            return True
+    return False
 
 
 def _mark_torn(folders: list[Folder], needs: Needs) -> None:
@@ -140,7 +149,5 @@ def _mark_torn(folders: list[Folder], needs: Needs) -> None:
     for _, folder in sorted(dated, key=lambda pair: pair[0]):
         if not folder.has_manifest:
             for name in in_older.intersection(needs.required) - folder.files.keys():
-                folder.damage[name + SUFFIX] = (
-                    "it is missing though older checkpoints have it, so the save was cut off"
-                )
+                folder.damage.setdefault(name + SUFFIX, TORN)
         in_older.update(folder.files)

@@ -1,5 +1,6 @@
 """`MANIFEST.json`: the format version, and each file's size and checksum at the time of saving."""
 
+import codecs
 import contextlib
 import enum
 import json
@@ -16,6 +17,7 @@ from lowmem_ckpt.store.durable import write_file
 FILE_NAME = "MANIFEST.json"
 FORMAT_VERSION = 1
 
+_FIRST_PREFIX = 16
 _READ_SIZE = 1024 * 1024
 # The coarsest file times in use. An edit right after a save must not get the file's own time.
 _CLOCK_TICK_NS = 2_000_000_000
@@ -31,6 +33,8 @@ class Entry:
     directory_crc32: int | None = None
     # For a file that may have no checksum of its own, this tells an edit from decay.
     mtime_ns: int | None = None
+    # For those, too: the checksums of its first 16, 32, 64, … bytes, which tell a cut from an edit.
+    prefix_crc32: str | None = None
 
 
 class Change(enum.Enum):
@@ -38,6 +42,7 @@ class Change(enum.Enum):
     EDITED = enum.auto()
     # Other bytes, though nothing has written to the file.
     DECAYED = enum.auto()
+    CUT = enum.auto()
 
 
 def write(folder: Path, known: Mapping[Path, Entry]) -> None:
@@ -64,7 +69,8 @@ def _describe(path: Path) -> Entry:
         with contextlib.suppress(PermissionError):
             os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns - _CLOCK_TICK_NS))
             mtime_ns = path.stat().st_mtime_ns
-    return Entry(before.st_size, _crc32(path), mtime_ns=mtime_ns)
+    crc, prefixes = _checksums(path)
+    return Entry(before.st_size, crc, mtime_ns=mtime_ns, prefix_crc32=prefixes or None)
 
 
 def read(folder: str | Path) -> dict[str, Entry] | None:
@@ -94,20 +100,38 @@ class NewerFormatError(CheckpointError):
 def compare(path: Path, entry: Entry) -> Change:
     status = path.stat()
     if status.st_size != entry.size:
-        return Change.EDITED
+        return Change.CUT if is_cut(path, status.st_size, entry) else Change.EDITED
     if entry.directory_offset is not None:
-        is_same = _crc32(path, entry.directory_offset) == entry.directory_crc32
+        is_same = _checksums(path, entry.directory_offset)[0] == entry.directory_crc32
     else:
-        is_same = _crc32(path) == entry.crc32
+        is_same = _checksums(path)[0] == entry.crc32
     if is_same:
         return Change.NONE
     return Change.DECAYED if status.st_mtime_ns == entry.mtime_ns else Change.EDITED
 
 
-def _crc32(path: Path, offset: int = 0) -> int:
-    crc = 0
-    with open(path, "rb", buffering=0) as file:
+def is_cut(path: Path, size: int, entry: Entry) -> bool:
+    """Whether a file is the start of what was saved. People shorten text, so that is an edit."""
+    if not (entry.prefix_crc32 and _FIRST_PREFIX <= size < entry.size):
+        return False
+    with open(path, "rb") as file:
+        start = file.read(4096)
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(start)
+        is_text = b"\0" not in start
+    except UnicodeError:
+        is_text = False
+    return not is_text and entry.prefix_crc32.startswith(_checksums(path)[1])
+
+
+def _checksums(path: Path, offset: int = 0) -> tuple[int, str]:
+    """Return the checksum from `offset` on, and those of the prefixes in hexadecimal."""
+    crc, done, boundary, prefixes = 0, 0, _FIRST_PREFIX, ""
+    with open(path, "rb") as file:
         file.seek(offset)
-        while data := file.read(_READ_SIZE):
-            crc = zlib_ng.crc32(data, crc)
-    return crc
+        while data := file.read(min(_READ_SIZE, boundary - done)):
+            crc, done = zlib_ng.crc32(data, crc), done + len(data)
+            if done == boundary:
+                prefixes += f"{crc:08x}"
+                boundary *= 2
+    return crc, prefixes

@@ -48,6 +48,7 @@ class Staged:
             raise FileNotFoundError(
                 errno.ENOENT, "This save was removed while it was being made", str(self.folder)
             )
+        _make_links_relative(self.folder)
         manifest.write(self.folder, synced)
         sync_tree(self.folder, synced)
         if not any(name.startswith(PREFIX) for name in os.listdir(self._root)):
@@ -132,6 +133,24 @@ def delete(folder: Path) -> None:
     # Or a power cut could bring the name back without the files.
     sync_folder(folder.parent)
     _remove(trash)
+
+
+def spare_link_targets(doomed: list[Path]) -> list[Path]:
+    """Leave out those that a link which stays, such as `CKPT+best`, points to."""
+    roots = {path.parent for path in doomed}
+    links = [path for root in roots for path in root.glob(f"{PREFIX}*") if path.is_symlink()]
+    targets = {link.resolve() for link in links if link not in doomed}
+    return [path for path in doomed if path.is_symlink() or path.resolve() not in targets]
+
+
+def _make_links_relative(folder: Path) -> None:
+    """A hook's link to another of its files has to survive the rename."""
+    absolute = folder.absolute()
+    for link in [path for path in folder.rglob("*") if path.is_symlink()]:
+        target = link.readlink()
+        if target.is_relative_to(absolute):
+            link.unlink()
+            link.symlink_to(os.path.relpath(target, link.parent))
 
 
 def clear_leftovers(root: Path) -> None:

@@ -7,12 +7,14 @@ from numbers import Real
 from typing import Any, Protocol, TypeVar
 
 
-class HasMeta(Protocol):
+class Listed(Protocol):
+    @property
+    def path(self) -> Any: ...
     @property
     def meta(self) -> Mapping[str, Any]: ...
 
 
-C = TypeVar("C", bound=HasMeta)
+C = TypeVar("C", bound=Listed)
 
 
 @dataclass(frozen=True)
@@ -22,24 +24,21 @@ class Order:
     by: Callable[[Any], Any] | str
     lowest_first: bool = False
 
-    def applies_to(self, checkpoint: HasMeta) -> bool:
+    def applies_to(self, checkpoint: Listed) -> bool:
         return callable(self.by) or self.by in checkpoint.meta
 
-    def value_of(self, checkpoint: HasMeta) -> Any:
-        if callable(self.by):
-            return self.by(checkpoint)
-        value = checkpoint.meta[self.by]
-        if isinstance(value, str):
-            # YAML takes a typed `1e-3` or `nan` for text.
-            with contextlib.suppress(ValueError):
-                return float(value)
-        return value
+    def value_of(self, checkpoint: Listed) -> Any:
+        return self.by(checkpoint) if callable(self.by) else checkpoint.meta[self.by]
 
 
 def rank(checkpoints: Iterable[C], order: Order) -> list[C]:
     """Sort from best to worst. The newer of two equals wins, and NaN or None comes last."""
     newest_first = sorted(checkpoints, key=lambda c: c.meta["unixtime"], reverse=True)
     scored = [(order.value_of(c), c) for c in newest_first if order.applies_to(c)]
+    # YAML takes a typed `1e-3` or `nan` for text. Among other text, such as ids, it stays so.
+    is_numeric = [isinstance(_as_number(value), Real) for value, _ in scored if value is not None]
+    if not callable(order.by) and (all(is_numeric) or any(isinstance(v, Real) for v, _ in scored)):
+        scored = [(_as_number(value), c) for value, c in scored]
     has_numbers = any(isinstance(value, Real) and _is_comparable(value) for value, _ in scored)
     ranked, unranked = [], []
     for value, checkpoint in scored:
@@ -52,6 +51,13 @@ def rank(checkpoints: Iterable[C], order: Order) -> list[C]:
     return [checkpoint for _, checkpoint in ranked] + unranked
 
 
+def _as_number(value: Any) -> Any:
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return float(value)
+    return value
+
+
 def _is_comparable(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_comparable, value))
@@ -59,20 +65,18 @@ def _is_comparable(value: Any) -> bool:
 
 
 def choose_to_delete(
-    checkpoints: Sequence[C],
-    orders: Iterable[Order],
-    num_to_keep: int,
-    is_complete: Callable[[C], bool],
+    rankings: Sequence[Sequence[C]], num_to_keep: int, is_complete: Callable[[C], bool]
 ) -> list[C]:
-    """Keep the `num_to_keep` best of each order, and all that no order applies to.
+    """Return those that are not among the first `num_to_keep` of any ranking.
 
     An incomplete checkpoint may be kept, but never in the place of a complete one.
     """
-    considered: set[int] = set()
-    kept: set[int] = set()
-    for order in orders:
-        ranked = rank(checkpoints, order)
-        considered.update(map(id, ranked))
-        kept.update(map(id, ranked[:num_to_keep]))
-        kept.update(map(id, list(filter(is_complete, ranked))[:num_to_keep]))
-    return [c for c in checkpoints if id(c) in considered and id(c) not in kept]
+    kept = {
+        checkpoint.path
+        for ranking in rankings
+        for checkpoint in (
+            *ranking[:num_to_keep],
+            *list(filter(is_complete, ranking))[:num_to_keep],
+        )
+    }
+    return list({c.path: c for ranking in rankings for c in ranking if c.path not in kept}.values())

@@ -1,4 +1,4 @@
-"""Measure one load of a demo run's newest checkpoint, and print the result as JSON."""
+"""Measure the load of a demo run's newest checkpoint, and print the result as JSON."""
 
 import argparse
 import json
@@ -29,20 +29,28 @@ def measure_load(output_folder: Path, loader: str, live_optimizer: bool) -> dict
     recoverables = {"model": model, "optimizer": optimizer}
     checkpointer = CHECKPOINTERS[loader](hparams["save_folder"], recoverables)
 
+    def timed_load() -> float:
+        if not live_optimizer:
+            optimizer.state.clear()
+        start = time.perf_counter()
+        checkpointer.recover_if_possible()
+        return time.perf_counter() - start
+
     memory = PeakMemory()
-    start = time.perf_counter()
-    checkpoint = checkpointer.recover_if_possible()
-    seconds = time.perf_counter() - start
+    first = timed_load()
     extra_bytes = memory.extra_bytes()
+    checkpoint = checkpointer.find_checkpoint()
+    is_equal = all(
+        equal(recoverable.state_dict(), torch.load(checkpoint.paramfiles[name]))
+        for name, recoverable in recoverables.items()
+    )
 
     return {
-        "seconds": seconds,
+        # The first load pays for whatever state the page cache and the free memory were in.
+        "seconds": min(first, timed_load(), timed_load()),
         "extra_bytes": extra_bytes,
         "exact": memory.exact,
-        "equal": all(
-            equal(recoverable.state_dict(), torch.load(checkpoint.paramfiles[name]))
-            for name, recoverable in recoverables.items()
-        ),
+        "equal": is_equal,
     }
 
 

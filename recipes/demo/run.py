@@ -36,7 +36,7 @@ def main() -> None:
         train_until_killed(train, folder)
         say("\n2. Resuming, with the same command")
         resume(train, folder)
-        say("\n3. Loading the last checkpoint, each time in a new process")
+        say("\n3. Loading the last checkpoint, in a new process for each row (best time of three)")
         compare_loads(folder)
 
 

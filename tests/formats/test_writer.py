@@ -60,6 +60,14 @@ def test_torch_zipfile_and_speechbrain_read_it(tmp_path, kind):
         assert_same(model.state_dict(), saved.state_dict())
 
 
+def test_state_that_contains_itself(tmp_path):
+    holder = Holder()
+    holder.value = {}
+    holder.value["self"] = holder.value
+    with pytest.raises(ValueError, match=r"model\.ckpt contains itself"):
+        save_own(tmp_path, model=holder)
+
+
 def test_descriptors_agree_with_the_directory(tmp_path):
     """Tools that unzip a stream go by them alone."""
     path = save_own(tmp_path, model=mixed()).paramfiles["model"]
@@ -153,8 +161,8 @@ def test_files_get_the_users_umask(tmp_path, umask):
 def with_learning_rate(rate):
     _, optimizer = trained()
     optimizer.param_groups[0]["lr"] = rate
-    cosine = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)
-    return {"optimizer": optimizer, "torch": cosine, "speechbrain": NewBobScheduler(rate)}
+    steps = torch.optim.lr_scheduler.MultiStepLR(optimizer, np.array([2, 4]))
+    return {"optimizer": optimizer, "torch": steps, "speechbrain": NewBobScheduler(rate)}
 
 
 @pytest.mark.parametrize("write", [save, save_own])

@@ -10,7 +10,7 @@ import warnings
 import pytest
 import speechbrain as sb
 import torch
-from speechbrain.dataio.dataloader import SaveableDataLoader
+from speechbrain.dataio.dataloader import LoopedLoader, SaveableDataLoader
 from speechbrain.nnet.schedulers import NewBobScheduler
 from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
 from speechbrain.utils.epoch_loop import EpochCounter
@@ -76,6 +76,7 @@ FAULTS = {
     "cut": ("optimizer.ckpt", "cut short", lambda folder, name: os.truncate(folder / name, 900)),
     "cut_scheduler": ("scheduler.ckpt", "cut", lambda folder, name: os.truncate(folder / name, 99)),
     "cut_text": ("brain.ckpt", "cannot read", lambda folder, name: os.truncate(folder / name, 22)),
+    "cut_to_nothing": ("model.ckpt", "cut", lambda folder, name: os.truncate(folder / name, 3)),
     "empty": ("counter.ckpt", "empty", lambda folder, name: os.truncate(folder / name, 0)),
     "empty_meta": ("CKPT.yaml", "empty", lambda folder, name: os.truncate(folder / name, 0)),
     "zeroed": (
@@ -309,3 +310,86 @@ def test_loading_a_checkpoint_that_is_gone(tmp_path):
     shutil.rmtree(saves.new.path)
     with pytest.raises(CheckpointError, match="was deleted"):
         saves.checkpointer(allow_partial_load=True).load_checkpoint(saves.new)
+
+
+@pytest.mark.filterwarnings("ignore:.*is damaged")
+@both_writers
+def test_a_run_with_the_wrong_kind_of_object_condemns_no_checkpoint(tmp_path, writer):
+    saves = TwoSaves(tmp_path, writer)
+    with pytest.raises(CheckpointError, match=r"loader\.ckpt"):
+        Checkpointer(tmp_path, {"loader": LoopedLoader([1], 5)}).recover_if_possible()
+    assert saves.checkpointer().recover_if_possible() == saves.new
+
+
+def test_damage_to_a_file_that_is_not_loaded_costs_no_better_model(tmp_path):
+    saves = TwoSaves(tmp_path)
+    os.truncate(saves.new.paramfiles["optimizer"], 0)
+    assert Checkpointer(tmp_path, {"model": mlp()}).recover_if_possible(min_key="loss") == saves.new
+
+
+@pytest.mark.filterwarnings("ignore:.*is damaged")
+def test_a_torn_checkpoint_stays_torn_when_the_older_ones_are_gone(tmp_path):
+    saves = TwoSaves(tmp_path, PlainCheckpointer)
+    saves.new.paramfiles["counter"].unlink()
+    saves.checkpointer().save_and_keep_only({"loss": 1.5}, min_keys=["loss"])
+    assert not saves.old.path.exists()
+    assert saves.checkpointer().recover_if_possible(min_key="loss").meta["loss"] == 1.5
+    assert saves.checkpointer().recover_if_possible(min_key="loss", only="model").meta["loss"] == 1
+
+
+@pytest.mark.parametrize("fault", ["zeroed", "cut_to_nothing", "cut", "no_files"])
+def test_damage_that_no_load_has_met_yet_evicts_nothing(tmp_path, fault):
+    saves = TwoSaves(tmp_path, PlainCheckpointer)
+    if fault == "no_files":
+        for path in saves.new.paramfiles.values():
+            path.unlink()
+    else:
+        FAULTS[fault][2](saves.new.path, FAULTS[fault][0])
+    saves.checkpointer(allow_partial_load=True).delete_checkpoints()
+    assert saves.old.path.exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*is damaged")
+def test_a_subclass_that_insists_on_a_damaged_checkpoint(tmp_path):
+    saves = TwoSaves(tmp_path)
+    flip(saves.new.path, "model.ckpt")
+    checkpointer = saves.checkpointer()
+    checkpointer.find_checkpoint = lambda *_: saves.new
+    with pytest.raises(DamagedCheckpointError):
+        checkpointer.recover_if_possible()
+
+
+def with_files_of_a_hook(folder, loaded):
+    def save_files(_, path):
+        path.mkdir()
+        torch.save(torch.full((99,), 3.0), path / "weights.pt")
+        (path / "raw").write_bytes(bytes(range(256)) * 30)
+        path.with_suffix(".bin").write_bytes(bytes(range(256)) * 30)
+        (path / "link").symlink_to(path.with_suffix(".bin"))
+
+    checkpointer = Checkpointer(folder)
+    checkpointer.add_recoverable(
+        "hook", None, lambda _, path, __: loaded.append((path / "link").read_bytes()), save_files
+    )
+    return checkpointer
+
+
+@pytest.mark.parametrize("name", ["hook.ckpt/weights.pt", "hook.ckpt/raw", "hook.bin"])
+def test_further_files_of_a_hook_are_checked_too(tmp_path, name):
+    checkpointer = with_files_of_a_hook(tmp_path, loaded := [])
+    old, new = checkpointer.save_checkpoint(), checkpointer.save_checkpoint()
+    if name.endswith(".pt"):
+        flip_bit(new.path / name, record_start(new.path / name, "data/0"))
+    else:
+        os.truncate(new.path / name, 5000)
+    with pytest.warns(UserWarning, match=f"{name} is damaged"):
+        assert checkpointer.recover_if_possible() == old
+    assert loaded == [bytes(range(256)) * 30]
+    assert with_files_of_a_hook(tmp_path, []).list_checkpoints() == [old]
+
+
+def test_a_shorter_binary_file_that_is_no_cut_loads(tmp_path):
+    checkpointer = with_files_of_a_hook(tmp_path, loaded := [])
+    (checkpointer.save_checkpoint().path / "hook.bin").write_bytes(b"\xff" * 99)
+    checkpointer.recover_if_possible()
+    assert loaded == [b"\xff" * 99]

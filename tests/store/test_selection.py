@@ -108,3 +108,31 @@ def test_bad_arguments(tmp_path):
         checkpointer.delete_checkpoints(num_to_keep=-1)
     with pytest.raises(ValueError, match="cannot be a path"):
         checkpointer.save_checkpoint(name="../elsewhere")
+
+
+def test_text_ranks_as_text_even_if_some_looks_like_a_number(tmp_path):
+    checkpointer = Checkpointer(tmp_path)
+    for commit in ("9abc", "12e4"):
+        checkpointer.save_checkpoint({"commit": commit}, name=commit)
+    assert names(checkpointer.find_checkpoints(max_key="commit")) == ["9abc", "12e4"]
+
+
+def test_what_a_subclass_does_not_find_is_not_deleted(tmp_path):
+    class Pinning(Checkpointer):
+        def find_checkpoints(self, **query):
+            return [c for c in super().find_checkpoints(**query) if "pinned" not in c.meta]
+
+    checkpointer = Pinning(tmp_path)
+    for name in ("pinned", "old", "new"):
+        checkpointer.save_and_keep_only({name: True}, name=name)
+    assert sorted(names(checkpointer.list_checkpoints())) == ["new", "pinned"]
+
+
+def test_a_link_that_is_kept_keeps_its_target(tmp_path):
+    checkpointer = Checkpointer(tmp_path)
+    checkpointer.save_checkpoint(name="epoch1")
+    (tmp_path / "CKPT+best").symlink_to("CKPT+epoch1")
+    checkpointer.delete_checkpoints()
+    assert sorted(names(checkpointer.list_checkpoints())) == ["best", "epoch1"]
+    checkpointer.save_and_keep_only(name="epoch2")
+    assert [path.name for path in tmp_path.iterdir()] == ["CKPT+epoch2"]
