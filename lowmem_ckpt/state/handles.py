@@ -296,6 +296,8 @@ class Loading(TorchFunctionMode):
 
 
 def _fingerprint(value: torch.Tensor) -> object:
+    if not value.is_cpu:  # A hook has moved it, through `.data`.
+        return None
     # Only the content tells: writes through `.data` or NumPy leave no other trace.
     data = storage_bytes(value.untyped_storage())
     return value.shape, value.stride(), value.dtype, zlib_ng.crc32(data)

@@ -96,8 +96,8 @@ class _Restore:
             if stored := as_stored_tensor(node):
                 return self.loading.handle(stored)
             if type(node) is Call and node.function is not torch.device:
-                logger.info("A value in %s cannot be streamed, so it is loaded onto the CPU first.",
-                            self._file.path)  # fmt: skip
+                path = self._file.path
+                logger.info("A value in %s cannot be streamed, so it is loaded onto the CPU.", path)
             return self._file.load(node)
 
         index = self._file.index
@@ -214,10 +214,8 @@ def _find_handles(container: Any, old: Any, owner: Any) -> Iterator[Slot]:
     if isinstance(container, dict):
         items, before = list(container.items()), old if isinstance(old, dict) else {}
     elif isinstance(container, list):
-        items, before = (
-            list(enumerate(container)),
-            dict(enumerate(old if type(old) is list else ())),
-        )
+        items = list(enumerate(container))
+        before = dict(enumerate(old)) if type(old) is list else {}
     else:
         return
     for key, value in items:
