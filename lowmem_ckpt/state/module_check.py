@@ -44,6 +44,15 @@ def has_unknown_hooks(module: torch.nn.Module) -> bool:
     return not _sources(module) <= _KNOWN_SOURCES
 
 
+def only_copies(module: torch.nn.Module) -> bool:
+    """Whether loading a module's own keys, if all are there, copies them and does nothing else."""
+    return (
+        _sources(module) <= {torch.nn.Module.__module__, _BATCH_NORM, _WEIGHT_NORM}
+        and not torch_private.has_module_post_hooks(module)
+        and EXTRA_STATE not in expected_keys(module)
+    )
+
+
 def expected_keys(module: torch.nn.Module) -> list[str]:
     """List what a module itself loads, without its children."""
     has_extra_state = type(module).set_extra_state is not torch.nn.Module.set_extra_state

@@ -1,4 +1,4 @@
-"""Restores a module in place, through its own `load_state_dict`."""
+"""Restores a module in place, as its own `load_state_dict` would."""
 
 import contextlib
 import logging
@@ -10,11 +10,17 @@ import torch
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import Call, as_stored_tensor, substitute
-from lowmem_ckpt.state.handles import Loading
+from lowmem_ckpt.state.handles import Loading, can_stream_into
 from lowmem_ckpt.state.loaders import has_own_loader, load_strictly
 from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint, mismatch
-from lowmem_ckpt.state.module_check import EXTRA_STATE, find_problems, has_unknown_hooks
+from lowmem_ckpt.state.module_check import (
+    EXTRA_STATE,
+    find_problems,
+    has_unknown_hooks,
+    only_copies,
+)
 from lowmem_ckpt.state.wrappers import fit_wrappers, fitting_after_hooks
+from lowmem_ckpt.streaming.plan import Copy
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +46,9 @@ def restore_module(file: TensorFile, module: torch.nn.Module, name: str) -> None
     """Needs the buffer size, and whatever is no dense tensor, on the host."""
     hooked = _hooked(module)
     saved = fit_wrappers(file.index, module, hooked) if _is_state_dict(file.index) else file.index
+    if not hooked and (copies := _plain_copies(saved, module)):
+        file.fill(copies)
+        return
     loading = Loading(file)
 
     def load() -> None:
@@ -54,6 +63,32 @@ def restore_module(file: TensorFile, module: torch.nn.Module, name: str) -> None
         if not is_torch_complaint(error):
             raise
         raise as_mismatch(file.path, name, error) from None
+
+
+def _plain_copies(saved: Any, root: torch.nn.Module) -> list[Copy] | None:
+    """Pair the tensors up, if that is all that `load_state_dict` would do.
+
+    It filters all keys for each child, which with a thousand layers takes longer than the read.
+    """
+    is_stock = root.load_state_dict.__module__ == torch.nn.Module.__module__
+    if not (is_stock and isinstance(saved, dict) and all(map(only_copies, root.modules()))):
+        return None
+    if torch.__future__.get_swap_module_params_on_conversion():
+        return None
+    copies = []
+    for key, target in _live_tensors(root, ""):
+        stored = as_stored_tensor(saved.get(key))
+        if not (stored and can_stream_into(target) and target.shape == stored.shape):
+            return None
+        copies.append((stored, target))
+    return copies if len(copies) == len(saved) else None
+
+
+def _live_tensors(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in torch_private.own_tensors(module).items():
+        yield prefix + name, tensor
+    for name, child in torch_private.children(module).items():
+        yield from _live_tensors(child, f"{prefix}{name}.")
 
 
 def _hooked(root: torch.nn.Module) -> set[torch.nn.Module]:

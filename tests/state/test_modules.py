@@ -132,9 +132,12 @@ def addresses(model):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("buffer_size", [100, "32MiB"])
+@pytest.mark.parametrize("has_hook", [False, True])
 @pytest.mark.parametrize("kind", MODULES)
-def test_module_is_restored_in_place(tmp_path, kind, buffer_size):
-    saved, model = MODULES[kind](), MODULES[kind]()
+def test_module_is_restored_in_place(tmp_path, kind, has_hook, buffer_size):
+    saved, model = nn.Sequential(MODULES[kind]()), nn.Sequential(MODULES[kind]())
+    if has_hook:  # Without one, most modules need no handles.
+        model.register_load_state_dict_pre_hook(lambda *_: None)
     save(tmp_path, model=saved)
     before = addresses(model)
     load(tmp_path, {"buffer_size": buffer_size}, model=model)
