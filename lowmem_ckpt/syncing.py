@@ -1,8 +1,13 @@
-"""Getting a file's bytes onto the disk. Every layer may import this module."""
+"""Making a file, and getting its bytes onto the disk. Every layer may import this module."""
 
 import contextlib
 import os
 import sys
+
+
+def create_file(path: str | os.PathLike[str]) -> int:
+    """Open an empty file for writing. Its mode is left to the user's umask."""
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0), 0o666)
 
 
 def sync_descriptor(descriptor: int) -> None:

@@ -6,14 +6,12 @@ import sys
 from collections.abc import Container
 from pathlib import Path
 
-from lowmem_ckpt.syncing import sync_descriptor
-
-_WRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
+from lowmem_ckpt.syncing import create_file, sync_descriptor
 
 
 def write_file(path: Path, data: bytes) -> None:
-    """Write without syncing. The mode is left to the user's umask."""
-    descriptor = os.open(path, _WRITE, 0o666)
+    """Write without syncing."""
+    descriptor = create_file(path)
     try:
         write_all(descriptor, data)
     finally:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from lowmem_ckpt.streaming.source import skip
-from lowmem_ckpt.syncing import sync_descriptor
+from lowmem_ckpt.syncing import create_file, sync_descriptor
 
 _START_WRITEBACK = 2  # SYNC_FILE_RANGE_WRITE
 _sync_file_range = None
@@ -21,12 +21,11 @@ if sys.platform == "linux" and (
 
 
 class Sink:
-    """A new file. Its mode is left to the user's umask."""
+    """A new file."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
-        self._descriptor = os.open(path, flags, 0o666)
+        self._descriptor = create_file(path)
         self._direct: int | None = None
         self._seek_lock = threading.Lock()
 
