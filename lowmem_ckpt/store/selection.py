@@ -34,14 +34,13 @@ class Order:
 def rank(checkpoints: Iterable[C], order: Order) -> list[C]:
     """Sort from best to worst. The newer of two equals wins, and NaN or None comes last."""
     newest_first = sorted(checkpoints, key=lambda c: c.meta["unixtime"], reverse=True)
-    scored = [(order.value_of(c), c) for c in newest_first if order.applies_to(c)]
-    # YAML takes a typed `1e-3` or `nan` for text. Among other text, such as ids, it stays so.
-    is_numeric = [isinstance(_as_number(value), Real) for value, _ in scored if value is not None]
-    if not callable(order.by) and (all(is_numeric) or any(isinstance(v, Real) for v, _ in scored)):
-        scored = [(_as_number(value), c) for value, c in scored]
-    has_numbers = any(isinstance(value, Real) and _is_comparable(value) for value, _ in scored)
+    candidates = list(filter(order.applies_to, newest_first))
+    values = list(map(order.value_of, candidates))
+    if not callable(order.by):
+        values = _with_typed_numbers(values)
+    has_numbers = any(isinstance(value, Real) and _is_comparable(value) for value in values)
     ranked, unranked = [], []
-    for value, checkpoint in scored:
+    for value, checkpoint in zip(values, candidates, strict=True):
         is_odd_one_out = has_numbers and isinstance(value, str | list | dict)
         if _is_comparable(value) and not is_odd_one_out:
             ranked.append((value, checkpoint))
@@ -49,6 +48,13 @@ def rank(checkpoints: Iterable[C], order: Order) -> list[C]:
             unranked.append(checkpoint)
     ranked.sort(key=lambda pair: pair[0], reverse=not order.lowest_first)
     return [checkpoint for _, checkpoint in ranked] + unranked
+
+
+def _with_typed_numbers(values: list[Any]) -> list[Any]:
+    """YAML takes a typed `1e-3` or `nan` for text. Among other text, such as ids, it stays so."""
+    numbers = list(map(_as_number, values))
+    all_parse = all(isinstance(number, Real) for number in numbers if number is not None)
+    return numbers if all_parse or any(isinstance(value, Real) for value in values) else values
 
 
 def _as_number(value: Any) -> Any:
