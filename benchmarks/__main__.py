@@ -11,7 +11,7 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks import machine, report, targets
+from benchmarks import machine, report, studies, targets
 from benchmarks.contenders import CONTENDERS
 from benchmarks.runner import Settings, run_scenarios
 from benchmarks.scenarios import ACTIONS, SCENARIOS
@@ -33,7 +33,9 @@ def main() -> int:
     description = machine.describe(settings.device)
     scenarios = [scenario for name, scenario in SCENARIOS.items() if name in options.scenarios]
     results = run_scenarios(scenarios, settings, work_dir)
-    verdicts = targets.evaluate(results)
+    chosen = [name for name in studies.NAMES if name in options.scenarios]
+    studied = {name: studies.run_study(name, settings, work_dir) for name in chosen}
+    verdicts = targets.evaluate(results) + [v for study in studied.values() for v in study.verdicts]
 
     data = {
         "machine": description,
@@ -42,10 +44,12 @@ def main() -> int:
             action: {n: asdict(r) for n, r in results.items() if SCENARIOS[n].action == action}
             for action in ACTIONS
         },
+        **{name: study.data for name, study in studied.items()},
         "targets": [asdict(verdict) for verdict in verdicts],
     }
     (output / "results.json").write_text(json.dumps(data, indent=1) + "\n")
     text = report.render(description, settings, results, verdicts)
+    text += "".join(f"\n{study.text.strip()}\n" for study in studied.values())
     (output / "report.md").write_text(text)
     print(text)
     (output / "memory.png").unlink(missing_ok=True)  # an older run's would pass for this one's
@@ -64,7 +68,8 @@ def main() -> int:
 def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    for flag, names in (("--scenarios", list(SCENARIOS)), ("--contenders", list(CONTENDERS))):
+    scenarios = [*SCENARIOS, *studies.NAMES]
+    for flag, names in (("--scenarios", scenarios), ("--contenders", list(CONTENDERS))):
         text = f"any of {', '.join(names)} (default: all)"
         add(flag, nargs="+", choices=names, default=names, metavar="NAME", help=text)
     add("--rounds", type=int, default=5, help="those about memory take one (default: %(default)s)")
