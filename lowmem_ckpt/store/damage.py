@@ -4,9 +4,11 @@ import contextlib
 import json
 import os
 import secrets
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from lowmem_ckpt.errors import DamagedCheckpointError, finding_of
 from lowmem_ckpt.store.durable import write_file
 
 FILE_NAME = "DAMAGED.json"
@@ -58,6 +60,20 @@ class DamageLog:
             self._unwritten[folder] = entries
             with contextlib.suppress(OSError):
                 draft.unlink()
+
+
+@contextlib.contextmanager
+def recording(folders: Iterable[Path]) -> Iterator[None]:
+    """If the block raises for a damaged file in one of these checkpoints, note that there."""
+    try:
+        yield
+    except DamagedCheckpointError as error:
+        finding = finding_of(error)
+        for folder in folders:
+            if finding and finding.is_certain and folder in Path(finding.path).parents:
+                name = Path(finding.path).relative_to(folder).as_posix()
+                DamageLog().add(folder, name, finding.cause)
+        raise
 
 
 def _signature(path: Path) -> list[int] | None:

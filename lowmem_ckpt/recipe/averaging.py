@@ -1,0 +1,124 @@
+"""The drop-in `average_checkpoints`."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from speechbrain.utils import checkpoints
+from speechbrain.utils.checkpoints import Checkpoint
+
+from lowmem_ckpt.errors import CheckpointError
+from lowmem_ckpt.recipe import legacy
+from lowmem_ckpt.recipe.collector import collector_paused
+from lowmem_ckpt.state import frozen
+from lowmem_ckpt.state.alike import require_same_base
+from lowmem_ckpt.state.averaging import Average
+from lowmem_ckpt.state.loaded_average import average_loaded
+from lowmem_ckpt.state.open_files import open_file
+from lowmem_ckpt.store import damage, listing
+from lowmem_ckpt.streaming.options import StreamOptions
+
+_TORCH_LOAD = torch.load
+_SPEECHBRAIN_AVERAGER = checkpoints.average_state_dicts
+
+
+def average_checkpoints(
+    checkpoint_list: Iterable[Checkpoint],
+    recoverable_name: str,
+    parameter_loader: Callable[..., Any] = _TORCH_LOAD,
+    averager: Callable[[Iterator[Any]], Any] = _SPEECHBRAIN_AVERAGER,
+    device: Any = legacy.NOT_GIVEN,
+) -> Any:
+    """Return the mean of one recoverable's state over some checkpoints, on the CPU.
+
+    With the default loader and averager, this needs its result and at most 64 MiB, for any number
+    of checkpoints. Each tensor keeps its dtype. Other values are those of the first checkpoint.
+
+    Arguments
+    ---------
+    parameter_loader : function
+        Takes a path and, if it accepts that, `map_location="cpu"`. Returns a state.
+    averager : function
+        Takes an iterator over the states, and returns the result.
+    device
+        From SpeechBrain 0.5. It is ignored, with a warning.
+
+    Example
+    -------
+    >>> model = torch.nn.Linear(1, 1, bias=False)
+    >>> checkpointer = checkpoints.Checkpointer(getfixture("tmp_path"), {"model": model})
+    >>> for value in (1.0, 2.0, 6.0):
+    ...     model.weight.data[:] = value
+    ...     _ = checkpointer.save_checkpoint()
+    >>> average_checkpoints(checkpointer.find_checkpoints(), "model")["weight"]
+    tensor([[3.]])
+    """
+    legacy.warn_if_given(device, "average_checkpoints")
+    chosen = list(checkpoint_list)
+    paths = [_file_of(checkpoint, recoverable_name) for checkpoint in chosen]
+    is_default_loader = parameter_loader in (_TORCH_LOAD, torch.load)
+    is_default_averager = averager is _SPEECHBRAIN_AVERAGER
+    if is_default_averager and not paths:
+        raise ValueError("No state dicts to average.")
+    with damage.recording([Path(c.path) for c in chosen if getattr(c, "path", None)]):
+        if is_default_loader and is_default_averager:
+            with collector_paused(), contextlib.closing(Average(paths, rename_old_keys)) as average:
+                result = average.load()
+            absent = frozen.left_out(result)
+        else:
+            states = _States(paths, _load if is_default_loader else _onto_cpu(parameter_loader))
+            result = average_loaded(states, paths) if is_default_averager else averager(states)
+            absent = states.left_out
+    return frozen.completed(result, absent) if absent and isinstance(result, dict) else result
+
+
+class _States(Iterator[Any]):
+    """Loads one state after another, and keeps none."""
+
+    def __init__(self, paths: list[Path], load: Callable[[Path], Any]) -> None:
+        self._paths = paths
+        self._remaining = enumerate(paths)
+        self._load = load
+        self.left_out: frozen.Fingerprints = {}
+
+    def __next__(self) -> Any:
+        number, path = next(self._remaining)
+        state = rename_old_keys(self._load(path))
+        if number == 0:
+            self.left_out = frozen.left_out(state)
+        require_same_base(self.left_out, frozen.left_out(state), self._paths[0], path)
+        return state
+
+
+def _file_of(checkpoint: Checkpoint, name: str) -> Any:
+    if name not in checkpoint.paramfiles:
+        raise CheckpointError(
+            f"{checkpoint.path} has no {name}{listing.SUFFIX} to average. Its recoverables are "
+            f"{sorted(checkpoint.paramfiles)}."
+        )
+    return checkpoint.paramfiles[name]
+
+
+def _load(path: Path) -> Any:
+    with contextlib.closing(open_file(path, StreamOptions())) as file:
+        return file.load(file.index)
+
+
+def _onto_cpu(loader: Callable[..., Any]) -> Callable[[Path], Any]:
+    # SpeechBrain documents a loader of one argument, and passes two.
+    try:
+        inspect.signature(loader).bind("path", map_location="cpu")
+    except TypeError:
+        return loader
+    except ValueError:
+        pass  # It has no signature.
+    return lambda path: loader(path, map_location="cpu")
+
+
+def rename_old_keys(state: Any) -> Any:
+    if isinstance(state, dict) and all(isinstance(key, str) for key in state):
+        return checkpoints.hook_on_loading_state_dict_checkpoint(state)
+    return state

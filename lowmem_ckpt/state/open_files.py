@@ -1,0 +1,117 @@
+"""Any number of files that are read in turn, again and again, with few of them open."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lowmem_ckpt.errors import Path, replaced
+from lowmem_ckpt.formats.tensor_file import TensorFile
+from lowmem_ckpt.formats.tree import as_stored_tensor
+from lowmem_ckpt.state.alike import Place, leaves
+from lowmem_ckpt.streaming.options import StreamOptions
+from lowmem_ckpt.streaming.stored import StoredTensor
+
+_MAX_OPEN = 64
+# An index takes about a kilobyte for each tensor.
+_MAX_INDEXED_TENSORS = 12_000
+
+
+def open_file(path: Path, options: StreamOptions) -> TensorFile:
+    return TensorFile(path, options)
+
+
+@dataclass
+class Opened:
+    file: TensorFile
+    index: Any
+    tensors: dict[Place, StoredTensor]
+
+
+class OpenFiles:
+    """Keeps as many open as is cheap, and opens the others for each visit.
+
+    `prepare` is applied to each index. Every file has passed its checksums when `finish` returns.
+    """
+
+    def __init__(
+        self, paths: Sequence[Path], options: StreamOptions, prepare: Callable[[Any], Any]
+    ) -> None:
+        self.paths = paths
+        self._options = options
+        self._prepare = prepare
+        self._kept: dict[int, Opened] = {}
+        self._identities: dict[int, tuple[int, ...]] = {}
+        self._verified: set[int] = set()
+        self._descriptors_left = _spare_descriptors()
+        self._tensors_left = _MAX_INDEXED_TENSORS
+
+    @contextlib.contextmanager
+    def visit(self, number: int, reads_data: bool = True) -> Iterator[Opened]:
+        opened = self._kept.get(number) or self._open(number)
+        if number in self._kept:
+            yield opened
+            return
+        with contextlib.closing(opened.file):
+            yield opened
+            if reads_data:
+                # What has been checked is forgotten with the file, so check the rest now.
+                opened.file.verify()
+                self._verified.add(number)
+
+    def finish(self) -> None:
+        for number in range(len(self.paths)):
+            if number not in self._verified:
+                with self.visit(number) as opened:
+                    opened.file.verify()
+
+    def close(self) -> None:
+        while self._kept:
+            self._kept.popitem()[1].file.close()
+
+    def _open(self, number: int) -> Opened:
+        path = self.paths[number]
+        verify = self._options.verify and number not in self._verified
+        is_first_visit = number not in self._identities
+        with contextlib.ExitStack() as on_error:
+            try:
+                identity = self._identities.setdefault(number, _identity(path))
+                file = open_file(path, dataclasses.replace(self._options, verify=verify))
+                on_error.callback(file.close)
+                if _identity(path) != identity:
+                    raise replaced(path)
+            except FileNotFoundError:
+                if is_first_visit:
+                    raise
+                raise replaced(path) from None
+            index = self._prepare(file.index)
+            found = ((place, as_stored_tensor(leaf)) for place, leaf in leaves(index))
+            opened = Opened(file, index, {place: stored for place, stored in found if stored})
+            on_error.pop_all()
+        if not self._kept or (self._descriptors_left and len(opened.tensors) <= self._tensors_left):
+            self._kept[number] = opened
+            self._descriptors_left -= 1
+            self._tensors_left -= len(opened.tensors)
+        return opened
+
+
+def _identity(path: Path) -> tuple[int, ...]:
+    status = os.stat(path)
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _spare_descriptors() -> int:
+    """Take a quarter of what the process has left, at most."""
+    if sys.platform == "win32":
+        return _MAX_OPEN
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit == resource.RLIM_INFINITY:
+        return _MAX_OPEN
+    with contextlib.suppress(OSError):
+        limit -= len(os.listdir("/dev/fd"))
+    return max(1, min(_MAX_OPEN, limit // 4))
