@@ -1,0 +1,202 @@
+"""Pairs a file's keys with a model's tensors, and finds what does not fit. Nothing changes."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, cast
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from lowmem_ckpt.errors import CheckpointMismatchError
+from lowmem_ckpt.formats.tensor_file import TensorFile
+from lowmem_ckpt.formats.tree import as_stored_tensor
+from lowmem_ckpt.state import frozen, hub_models
+from lowmem_ckpt.state.loaders import has_own_loader
+from lowmem_ckpt.state.mismatch import mismatch
+from lowmem_ckpt.state.model_files import ModelFiles
+from lowmem_ckpt.state.model_names import Names
+from lowmem_ckpt.state.module_check import (
+    MISSING,
+    UNEXPECTED,
+    Problem,
+    find_problems,
+)
+from lowmem_ckpt.state.prefixes import advice_on_keys
+from lowmem_ckpt.state.weights import Weight, extent, find_weights, walk
+from lowmem_ckpt.streaming.stored import StoredTensor, is_dense
+
+REBUILD = "Build the model as it was when it was saved."
+STAYS_ON_META = "would stay on the meta device"
+GIVE_VALUES = (
+    "Give them values first. Under accelerate's init_empty_weights(), unlike under "
+    'torch.device("meta"), buffers and plain tensors keep theirs.'
+)
+# BatchNorm starts counting anew where a file has none.
+COUNTER = "num_batches_tracked"
+
+_COMPARED_AT_ONCE = 256 * 1024
+
+
+class Fit:
+    """Raises unless the files fit. Afterwards their index has the model's own names."""
+
+    def __init__(self, names: Names, files: ModelFiles, strict: bool) -> None:
+        self._names, self._files, self._model = names, files, names.model
+        self._ties = hub_models.declared_ties(self._model)
+        self.saved, converted = names.fit(files.index)
+        if converted:
+            raise self.mismatch(
+                [Problem(key, "has to be merged, split or permuted") for key in converted],
+                "Load it with from_pretrained, and save its state_dict().",
+            )
+        # Buffers that the model does not save, but an older version of it did.
+        self.unsaved: dict[str, StoredTensor] = {}
+        self._drop_stale_keys()
+        # The names that keep their values, or get them through a tie.
+        self.settled = self._check_frozen()
+        absent = {key for key in names.expected if key not in self.saved}
+        self.weights = [
+            part
+            for weight in find_weights(self._model, names.tensors, absent)
+            for part in self._share_saved_values(weight)
+        ]
+        self.missing, self.unexpected = self._check_names_and_shapes(strict)
+        self._check_meta()
+
+    def mismatch(self, problems: list[Any], advice: str) -> CheckpointMismatchError:
+        name = type(self._model).__name__
+        return mismatch(self._files.path, name, problems, f"{advice} Nothing was changed.")
+
+    def has_values(self, weight: Weight) -> bool:
+        """Whether the files fill a weight under one of its names."""
+        return any(name in self.saved or name in self.unsaved for name in weight.tensors)
+
+    def _drop_stale_keys(self) -> None:
+        tensors = self._names.tensors
+        strays = [key for key in self.saved if key not in self._names.expected]
+        unexcused = set(hub_models.unexcused_unexpected(self._model, strays))
+        for key in strays:
+            if key in tensors and not self._names.is_up_to_hooks(key):
+                stored = as_stored_tensor(self.saved.pop(key))
+                if stored and tensors[key].is_meta and stored.shape == tensors[key].shape:
+                    self.unsaved[key] = stored
+            elif key not in unexcused:
+                del self.saved[key]
+
+    def _check_frozen(self) -> set[str]:
+        if not (absent := self._files.left_out):
+            return set()
+        live = frozen.counterparts(self._model, absent)
+        found = frozen.fingerprints(live)
+        text = 'was not saved (frozen="skip"), and the model does not have the same values'
+        if problems := [Problem(key, text) for key in absent if found.get(key) != absent[key]]:
+            raise self.mismatch(problems, "Load the frozen weights first.")
+        kept = set(map(id, live.values()))
+        return {name for name, tensor in self._names.tensors.items() if id(tensor) in kept}
+
+    def _share_saved_values(self, weight: Weight) -> list[Weight]:
+        """Give each name of a tied weight the value that one of them was saved under."""
+        if len(weight.tensors) == 1:
+            return [weight]
+        parts, views = [weight], weight.views()
+        for view in views:
+            present = [name for name in view if as_stored_tensor(self.saved.get(name))]
+            # If they are parted, the absent names must go with the source of the tie.
+            present.sort(key=self._ties.__contains__)
+            for name in present[1:]:
+                if not self._are_equal(self.saved[present[0]], self.saved[name]):
+                    parts.append(self._untie(weight, present[0], name))
+            if not present:
+                continue
+            for name in view:
+                if name in self._names.expected:
+                    self.saved.setdefault(name, self.saved[present[0]])
+            tensor = weight.tensors[present[0]]
+            # One view, such as the transpose of another, may cover all the memory.
+            if len(views) > 1 and is_dense(tensor) and extent(tensor) == weight.extent():
+                self.settled.update(weight.tensors.keys() - self.saved.keys())
+        return parts
+
+    def _untie(self, weight: Weight, first: str, name: str) -> Weight:
+        """transformers ties some heads that were trained apart, and parts them when it loads."""
+        if name not in self._ties:
+            problem = f"{first} and {name} are one tensor in the model, but differ in the file"
+            raise self.mismatch([problem], REBUILD)
+        tied = weight.tensors.pop(name)
+        empty = torch.empty_like(tied, device="meta")
+        return Weight({name: torch.nn.Parameter(empty, tied.requires_grad)})
+
+    def _are_equal(self, one: Any, other: Any) -> bool:
+        first, second = (cast(StoredTensor, as_stored_tensor(value)) for value in (one, other))
+        # A wrong shape is reported as such.
+        if first.identity == second.identity or first.shape != second.shape:
+            return True
+        pairs = zip(
+            *(self._files.chunks(s, _COMPARED_AT_ONCE) for s in (first, second)), strict=True
+        )
+        return all(
+            torch.equal(a.view(torch.uint8), b.to(a.dtype).view(torch.uint8)) for a, b in pairs
+        )
+
+    def _check_names_and_shapes(self, strict: bool) -> tuple[list[str], list[str]]:
+        if has_own_loader(self._model, torch.nn.Module):
+            return [], []
+        problems = find_problems(cast(TensorFile, self._files), self._model, self.saved)
+        # Having no data yet is no fault here.
+        others = [
+            problem
+            for problem in problems
+            if problem.text not in (MISSING, UNEXPECTED)
+            and not problem.text.startswith("is dense in the file and without data")
+        ]
+        missing = [key for key, text in problems if text == MISSING and key not in self.settled]
+        missing = hub_models.unexcused_missing(self._model, missing)
+        unexpected = [key for key, text in problems if text == UNEXPECTED]
+        if others:
+            raise self.mismatch(others, REBUILD)
+        if missing and len(unexpected) == len(self.saved) and not self.settled:
+            raise self._no_match(self.saved, missing)
+        if strict and (missing or unexpected):
+            problems = [Problem(key, MISSING) for key in missing]
+            problems += [Problem(key, UNEXPECTED) for key in unexpected]
+            tensors = self._names.tensors
+            is_empty = any(tensors[key].is_meta for key in missing if key in tensors)
+            step = "give values to what the file lacks and pass" if is_empty else "pass"
+            raise self.mismatch(problems, f"{REBUILD[:-1]}, or {step} strict=False.")
+        for key in unexpected:
+            del self.saved[key]
+        return missing, unexpected
+
+    def _no_match(self, saved: Mapping[str, Any], live: list[str]) -> CheckpointMismatchError:
+        examples = [", ".join(list(keys)[:3]) or "none" for keys in (saved, live)]
+        problem = "no key matches: the file has keys like {}, and the model {}".format(*examples)
+        return self.mismatch([problem], advice_on_keys(saved, live))
+
+    def _check_meta(self) -> None:
+        names = self._names
+        stuck = []
+        for weight in self.weights:
+            if not weight.first.is_meta:
+                continue
+            for view in weight.views():
+                is_filled = any(
+                    name in self.saved
+                    or name in self.unsaved
+                    or name in self.settled
+                    or name.endswith(COUNTER)
+                    or (name in names.expected and names.is_up_to_hooks(name))
+                    for name in view
+                )
+                if not is_filled or is_lazy(weight.first):
+                    stuck.append(view[0])
+        if stuck := stuck + list(_plain_meta_tensors(self._model, names.tensors)):
+            raise self.mismatch([Problem(name, STAYS_ON_META) for name in stuck], GIVE_VALUES)
+
+
+def _plain_meta_tensors(model: torch.nn.Module, tensors: Collection[str]) -> Iterator[str]:
+    for prefix, module in walk(model):
+        for name, value in vars(module).items():
+            if not (isinstance(value, torch.Tensor) and value.is_meta):
+                continue
+            # The old `weight_norm`, `spectral_norm` and pruning make theirs in each forward.
+            if f"{prefix}{name}_v" not in tensors and f"{prefix}{name}_orig" not in tensors:
+                yield prefix + name
