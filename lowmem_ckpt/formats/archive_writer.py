@@ -4,13 +4,15 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import torch
 from zlib_ng import zlib_ng
 
 from lowmem_ckpt.formats import archive
+from lowmem_ckpt.formats.layout import Written
 from lowmem_ckpt.streaming.options import StreamOptions
-from lowmem_ckpt.streaming.sink import Sink
-from lowmem_ckpt.streaming.writer import Segment, write_segments
+from lowmem_ckpt.streaming.segments import Segment
+from lowmem_ckpt.streaming.sink import Destination
+from lowmem_ckpt.streaming.source import Source
+from lowmem_ckpt.streaming.writer import combined_crc, write_segments
 
 _ALIGNMENT = 64
 # A size, offset or count from these on is kept in a zip64 field.
@@ -24,41 +26,40 @@ _LOCAL_SIZE = len(archive.MAGIC) + _SHARED_FIELDS.size
 _EXTRA_HEAD = struct.Struct("<2sH")
 
 
-@dataclass(frozen=True)
-class Written:
-    size: int
-    crc32: int
-    directory_offset: int
-    directory_crc32: int
+class Archive:
+    def __init__(self, records: Mapping[str, Segment]) -> None:
+        self._entries: list[_Entry] = []
+        self._segments: list[Segment] = []
+        offset = 0
+        for name, data in records.items():
+            entry = _Entry(name.encode("ascii"), offset, data)
+            header, descriptor_size = entry.local_header(), len(entry.descriptor())
+            self._entries.append(entry)
+            self._segments += (
+                Segment(header, len(header)),
+                data,
+                Segment(entry.descriptor, descriptor_size),
+            )
+            offset += len(header) + data.size + descriptor_size
+        self._directory_offset = offset
 
+    def resembles(self, source: Source) -> bool:
+        return source.size == self._directory_offset + len(self._directory())
 
-def write_archive(
-    sink: Sink, records: Mapping[str, memoryview | torch.Tensor], options: StreamOptions
-) -> Written:
-    entries: list[_Entry] = []
-    segments: list[Segment] = []
-    offset = 0
-    for name, data in records.items():
-        entry = _Entry(name.encode("ascii"), offset, Segment(data, len(data)))
-        header, descriptor_size = entry.local_header(), len(entry.descriptor())
-        entries.append(entry)
-        segments += (
-            Segment(header, len(header)),
-            entry.data,
-            Segment(entry.descriptor, descriptor_size),
+    def write(self, sink: Destination, options: StreamOptions) -> Written:
+        write_segments(sink, self._segments, options)
+        directory, offset = self._directory(), self._directory_offset
+        sink.write([memoryview(directory)], offset)
+        return Written(
+            size=offset + len(directory),
+            crc32=zlib_ng.crc32(directory, combined_crc(self._segments)),
+            directory_offset=offset,
+            directory_crc32=zlib_ng.crc32(directory),
         )
-        offset += len(header) + entry.data.size + descriptor_size
-    write_segments(sink, segments, options)
 
-    listed = b"".join(entry.in_directory() for entry in entries)
-    directory = listed + _end(len(entries), offset, len(listed))
-    sink.write([memoryview(directory)], offset)
-    crc = 0
-    for segment in segments:
-        crc = zlib_ng.crc32_combine(crc, segment.crc, segment.size)
-    return Written(
-        offset + len(directory), zlib_ng.crc32(directory, crc), offset, zlib_ng.crc32(directory)
-    )
+    def _directory(self) -> bytes:
+        listed = b"".join(entry.in_directory() for entry in self._entries)
+        return listed + _end(len(self._entries), self._directory_offset, len(listed))
 
 
 @dataclass(slots=True)

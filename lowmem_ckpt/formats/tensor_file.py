@@ -16,7 +16,10 @@ from lowmem_ckpt.errors import (
     damaged,
     unsafe,
 )
-from lowmem_ckpt.formats import archive, torch_layouts, tree
+from lowmem_ckpt.formats import archive, safetensors_reader, torch_layouts, tree
+from lowmem_ckpt.formats.limits import UnusableError
+from lowmem_ckpt.formats.safetensors_header import START_SIZE, is_surely_safetensors
+from lowmem_ckpt.streaming.chunks import read_chunks
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.plan import Copy
 from lowmem_ckpt.streaming.reader import Reader
@@ -37,24 +40,34 @@ def _naming(path: Path, index: Any = None) -> Iterator[None]:
         raise damaged(path, error) from None
     except UnsafeCheckpointError as error:
         raise unsafe(path, error) from None
+    except UnusableError as error:
+        raise CheckpointError(f"{path} cannot be loaded: {error}.") from None
+
+
+def is_tensor_file(source: Source) -> bool:
+    """Whether a file starts like one that `TensorFile` reads."""
+    return safetensors_reader.is_safetensors(source) or torch_layouts.is_torch_file(source)
 
 
 class TensorFile:
-    """A file that `torch.save` wrote. Opening it reads no tensor data and runs no code."""
+    """A file of torch's or safetensors'. Opening it reads no tensor data and runs no code."""
 
     def __init__(self, path: Path, options: StreamOptions) -> None:
         self.path = path
         self._source = Source(path)
         try:
+            is_safetensors = safetensors_reader.is_safetensors(self._source)
+            layout = safetensors_reader if is_safetensors else torch_layouts
             with _naming(path):
-                contents = torch_layouts.read_contents(self._source, options.verify)
+                contents = layout.read_contents(self._source, options.verify)
         except BaseException:
             self._source.close()
             raise
+        self.format = "safetensors" if is_safetensors else "torch"
         self.index = contents.index
         self._records = contents.records
         self._reader = Reader(self._source, options)
-        if not torch_layouts.is_zip(self._source):
+        if not (is_safetensors or torch_layouts.is_zip(self._source)):
             logger.info("%s is in torch's pre-1.6 format, which has no checksums.", path)
 
     def close(self) -> None:
@@ -65,6 +78,11 @@ class TensorFile:
         """Stream into existing tensors, within the buffer size."""
         with _naming(self.path, self.index):
             self._reader.fill(copies)
+
+    def chunks(self, stored: StoredTensor, count: int) -> Iterator[torch.Tensor]:
+        """Yield a tensor's values in row-major order, `count` at a time, in one reused buffer."""
+        with _naming(self.path, self.index):
+            yield from read_chunks(self._reader, stored, count)
 
     def verify(self) -> None:
         """Check all data that no read has checked yet."""
@@ -136,6 +154,10 @@ def _make(
 def verify_if_zip(source: Source, options: StreamOptions) -> None:
     """Check a file of unknown format, as far as it has checksums of its own."""
     with _naming(source.path):
+        if is_surely_safetensors(source.read(0, START_SIZE)):
+            _, records = safetensors_reader.read_records(source, options.verify)
+            Reader(source, options).verify(records.values())
+            return
         try:
             records = archive.read_records(source, limited=False)
         except DamagedCheckpointError as error:

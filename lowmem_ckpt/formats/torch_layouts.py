@@ -3,26 +3,19 @@
 import pickle
 import struct
 import sys
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from lowmem_ckpt.errors import DamagedCheckpointError
 from lowmem_ckpt.formats import archive, limits, pickle_machine
 from lowmem_ckpt.formats.torch_pickle import TorchVocabulary
+from lowmem_ckpt.formats.tree import Contents
 from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import DamagedRecordError, Record
 
 _INDEX = "data.pkl"
 _OLD_MAGIC = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)[2:-1]
 _OLD_COUNT = struct.Struct("<q")
-
-
-@dataclass
-class Contents:
-    index: Any
-    records: list[Record]
 
 
 def is_zip(source: Source) -> bool:
@@ -52,7 +45,9 @@ def read_contents(source: Source, verify: bool) -> Contents:
     if source.size == 0:
         raise DamagedCheckpointError("it is empty")
     start = bytes(source.read(0, 24))
-    raise DamagedCheckpointError(f"it starts with {start!r}, as no file from torch.save does")
+    raise DamagedCheckpointError(
+        f"it starts with {start!r}, as no file from torch.save or safetensors does"
+    )
 
 
 def _read_zip(source: Source, verify: bool) -> Contents:

@@ -8,12 +8,11 @@ import torch
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.errors import DamagedCheckpointError, UnsafeCheckpointError
 from lowmem_ckpt.formats import limits, numpy_scalars
+from lowmem_ckpt.formats.limits import MAX_DIMENSIONS, MAX_INT64
 from lowmem_ckpt.formats.pickle_machine import expect
 from lowmem_ckpt.formats.tree import Call, StoredStorage, as_stored_tensor, count_values
 from lowmem_ckpt.streaming.stored import Record, StoredTensor
 
-_MAX_DIMENSIONS = 64
-_MAX_INT64 = 2**63 - 1
 # Protocol 2, torch's default, writes the names of Python 2.
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _OLD_NAMES = {"builtins.long": "builtins.int", "builtins.unicode": "builtins.str"}
@@ -85,15 +84,15 @@ class TorchVocabulary:
         if type(storage) is not StoredStorage:
             raise TypeError("a tensor has no storage")
         dtype = dtype or storage.dtype
-        if type(dtype) is not torch.dtype or len(shape) > _MAX_DIMENSIONS:
+        if type(dtype) is not torch.dtype or len(shape) > MAX_DIMENSIONS:
             raise ValueError("a tensor is not well formed")
         numel, last = 1, offset
         for size, step in ((1, offset), *zip(shape, stride, strict=True)):
-            if type(size) is not int or type(step) is not int or not 0 <= size | step <= _MAX_INT64:
+            if type(size) is not int or type(step) is not int or not 0 <= size | step <= MAX_INT64:
                 raise ValueError("a tensor has an impossible shape, stride or offset")
             numel *= size
             last += (size - 1) * step
-        if numel > _MAX_INT64 or (numel and (last + 1) * dtype.itemsize > storage.record.size):
+        if numel > MAX_INT64 or (numel and (last + 1) * dtype.itemsize > storage.record.size):
             raise DamagedCheckpointError(
                 f"a tensor of shape {list(shape)} does not fit record {storage.record.name!r}"
             )

@@ -17,6 +17,12 @@ _DICTS = (dict, OrderedDict, Counter)
 _SEQUENCES = (list, tuple, set, frozenset)
 
 
+@dataclass
+class Contents:
+    index: Any
+    records: list[Record]
+
+
 @dataclass(slots=True, eq=False)
 class StoredStorage:
     """A whole record, as elements of one dtype."""

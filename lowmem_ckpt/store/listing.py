@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from lowmem_ckpt.errors import CheckpointError
+from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError
+from lowmem_ckpt.formats import safetensors_header
 from lowmem_ckpt.store import damage, manifest, meta
 
 PREFIX = "CKPT"
@@ -123,14 +124,33 @@ def _visible_damage(path: str, entry: manifest.Entry | None, never_empty: bool) 
             return "it is empty" if never_empty or entry else None
         if entry and manifest.is_cut(Path(path), size, entry):
             return "it is cut short"
-        with open(path, "rb", buffering=0) as file:
-            start = file.read(8)
-            if never_empty and not any(start):
+        with open(path, "rb") as file:
+            start = file.read(safetensors_header.START_SIZE)
+            if never_empty and not any(start[:8]):
                 return "it starts with zeros"
+            was_safetensors = entry is not None and entry.header_size is not None
+            if safetensors_header.is_surely_safetensors(start) or (
+                (never_empty or was_safetensors) and safetensors_header.is_safetensors(start)
+            ):
+                return _header_damage(file, size)
+            if was_safetensors and size <= safetensors_header.LENGTH.size:
+                return "it is cut short"
             is_zip = start.startswith(_ZIP_START) or (never_empty and _ZIP_START.startswith(start))
             return "it is cut short" if is_zip and not _has_zip_end(file, size) else None
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError):
         return None  # Whether that matters is for a load to say.
+
+
+def _header_damage(file: BinaryIO, size: int) -> str | None:
+    def read(offset: int, length: int) -> bytes:
+        file.seek(offset)
+        return file.read(length)
+
+    try:
+        safetensors_header.parse(safetensors_header.read_text(read, size), size)
+    except DamagedCheckpointError as error:
+        return str(error)
+    return None
 
 
 def _has_zip_end(file: BinaryIO, size: int) -> bool:

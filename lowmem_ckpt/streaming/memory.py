@@ -4,13 +4,16 @@ import contextlib
 import ctypes
 import math
 import mmap
+import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import torch
 
 HUGE_PAGE = 2 * 1024 * 1024
 _WRITABLE = 0x200  # PyBUF_WRITE
+_MADV_WIPEONFORK = 18
 
 _memoryview_at = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
@@ -56,6 +59,20 @@ def allocate(
             flat = torch.frombuffer(_huge_pages(numel * dtype.itemsize), dtype=dtype)
             return flat.set_(flat.untyped_storage(), 0, shape, stride)
     return torch.empty_strided(shape, stride, dtype=dtype, device=device)
+
+
+def allocate_unforked(nbytes: int) -> torch.Tensor:
+    """Make bytes that a forked process, such as a data loader's worker, does not keep alive."""
+    if nbytes < HUGE_PAGE or sys.platform != "linux":
+        return allocate((nbytes,), (1,), torch.uint8, "cpu")
+    try:
+        memory = _huge_pages(nbytes)
+    except OSError:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+    # MADV_DONTFORK would leave a hole in the child, which it could fill and then unmap by mistake.
+    with contextlib.suppress(OSError):
+        cast(mmap.mmap, memory.obj).madvise(_MADV_WIPEONFORK)
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def _huge_pages(nbytes: int) -> memoryview:

@@ -40,6 +40,9 @@ def run_batches(
     pool = ThreadPoolExecutor(threads, thread_name_prefix="lowmem_ckpt")
     try:
         for batch in chain(first, batches):
+            # Meet a failure now, and not after all the other batches.
+            while pending and (oldest := pending[0][0]) and oldest.done():
+                finish_oldest()
             buffer = None
             while batch.buffer_size and not (buffer := staging.take()):
                 finish_oldest()

@@ -51,6 +51,33 @@ class Reader:
         """Check those of `records` that no read has checked yet."""
         self._run({record: [] for record in records if self._is_unchecked(record)}, set())
 
+    def sweep(self, record: Record, start: int, end: int, space: memoryview) -> Iterator[int]:
+        """Read a range of a record into `space`, again and again, and yield the length each time.
+
+        A wrong checksum is raised before the last yield at the latest.
+        """
+        if (start, end) != (0, record.size):
+            self.verify([record])
+        is_checking, crc = self._is_unchecked(record), 0
+        inflater = None
+        if record.deflated_size is not None:
+            inflater = Inflater(self._source, record)
+            for position in range(0, start, len(space)):
+                inflater.read_into(space[: start - position])
+        for position in range(start, end, len(space)):
+            view = space[: end - position]
+            if inflater:
+                inflater.read_into(view)
+            elif self._source.read_into([view], record.offset + position, len(view)) < len(view):
+                raise DamagedRecordError(record, "is cut short")
+            if is_checking:
+                crc = zlib_ng.crc32(view, crc)
+                if position + len(view) == end:
+                    self._conclude(record, crc)
+            if self._options.on_progress:
+                self._options.on_progress(len(view))
+            yield len(view)
+
     def _run(self, work: dict[Record, list[Copy]], devices: set[torch.device]) -> None:
         if not work:
             return
@@ -122,10 +149,13 @@ class Reader:
             crc = zlib_ng.crc32_combine(crc_so_far, crc, piece.size)
         if piece.start + piece.size < record.size:
             self._running_crcs[record] = (piece.start + piece.size, crc)
-        elif crc == record.crc:
-            self._verified.add(record)
         else:
+            self._conclude(record, crc)
+
+    def _conclude(self, record: Record, crc: int) -> None:
+        if crc != record.crc:
             raise DamagedRecordError(record, "fails its CRC32 checksum")
+        self._verified.add(record)
 
 
 def _neighbours(

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from lowmem_ckpt.streaming.source import skip
 from lowmem_ckpt.syncing import create_file, sync_descriptor
@@ -18,6 +19,15 @@ if sys.platform == "linux" and (
     _sync_file_range := getattr(ctypes.CDLL(None), "sync_file_range", None)
 ):
     _sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
+
+
+class Destination(Protocol):
+    """What a writer needs. `Sink` explains the methods."""
+
+    def bypass_cache(self, size: int) -> bool: ...
+    def write_direct(self, view: memoryview, offset: int) -> bool: ...
+    def write(self, views: Sequence[memoryview], offset: int) -> None: ...
+    def start_writeback(self, offset: int, size: int) -> None: ...
 
 
 class Sink:

@@ -1,7 +1,7 @@
 """Where a tensor lies in a file, as plain data."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -50,6 +50,11 @@ class StoredTensor:
     def span(self) -> int:
         return span(self.shape, self.stride)
 
+    @property
+    def identity(self) -> Hashable:
+        """Equal for tied tensors."""
+        return self.record, self.offset, self.shape, self.stride, self.dtype
+
 
 def span(shape: Sequence[int], stride: Sequence[int]) -> int:
     """Count the elements from a view's first to its last, gaps included."""
@@ -85,3 +90,21 @@ def same_layout(shape: Sequence[int], stride: Sequence[int], other: Sequence[int
     return stride == other or all(
         size == 1 or a == b for size, a, b in zip(shape, stride, other, strict=True)
     )
+
+
+def row_major_blocks(shape: Sequence[int], start: int, end: int) -> Iterator[list[range]]:
+    """Cover the elements from `start` to `end` with blocks, each a range per dimension."""
+    if not shape:
+        yield []
+        return
+    row_size = math.prod(shape[1:])
+    while start < end:
+        row, inside = divmod(start, row_size)
+        if rows := 0 if inside else (end - start) // row_size:
+            yield [range(row, row + rows), *map(range, shape[1:])]
+            start += rows * row_size
+        else:
+            size = min(end - start, row_size - inside)
+            for block in row_major_blocks(shape[1:], inside, inside + size):
+                yield [range(row, row + 1), *block]
+            start += size

@@ -15,7 +15,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowmem_ckpt import Checkpointer
-from lowmem_ckpt.formats.archive_writer import write_archive
+from lowmem_ckpt.formats.archive_writer import Archive
+from lowmem_ckpt.streaming.contents import segment_of
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.sink import Sink
 from tests.support import Buffers, assert_same, load, mlp, random_views, save, train, trained
@@ -81,9 +82,9 @@ def check_saving(folder, device, measure):
 def check_writing_through_buffers(folder, device):
     """The simulated device hands torch.save host tensors, so this goes to the layer below."""
     data = {str(size): torch.randint(256, (size,), dtype=torch.uint8) for size in (0, 5, 64, 999)}
-    records = {name: tensor.to(device) for name, tensor in data.items()}
+    records = {name: segment_of(tensor.to(device)) for name, tensor in data.items()}
     with contextlib.closing(Sink(f"{folder}/zip")) as sink:
-        write_archive(sink, {"host": memoryview(b"text"), **records}, StreamOptions(400))
+        Archive({"host": segment_of(b"text"), **records}).write(sink, StreamOptions(400))
     with zipfile.ZipFile(sink.path) as archive:
         assert archive.read("host") == b"text"
         assert all(archive.read(name) == data[name].numpy().tobytes() for name in data)

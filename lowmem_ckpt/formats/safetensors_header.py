@@ -1,0 +1,175 @@
+"""The header of a safetensors file: eight bytes of length, then JSON. This needs no torch.
+
+Whatever the `safetensors` library refuses is refused here, and so are repeated keys.
+"""
+
+import json
+import math
+import re
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from lowmem_ckpt.errors import DamagedCheckpointError
+from lowmem_ckpt.formats import limits
+
+LENGTH = struct.Struct("<Q")
+MAX_BYTES = 100_000_000
+METADATA = "__metadata__"
+# The format's name for each dtype, with its bits and torch's name.
+DTYPES = {
+    "BOOL": (8, "bool"),
+    "F4": (4, "float4_e2m1fn_x2"),
+    "F6_E2M3": (6, ""),
+    "F6_E3M2": (6, ""),
+    "F8_E4M3": (8, "float8_e4m3fn"),
+    "F8_E4M3FNUZ": (8, "float8_e4m3fnuz"),
+    "F8_E5M2": (8, "float8_e5m2"),
+    "F8_E5M2FNUZ": (8, "float8_e5m2fnuz"),
+    "F8_E8M0": (8, "float8_e8m0fnu"),
+    "BF16": (16, "bfloat16"),
+    "C64": (64, "complex64"),
+    **{f"F{bits}": (bits, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": (bits, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": (bits, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+# Enough of a file to tell its format.
+START_SIZE = 4096
+
+_START = re.compile(rb'.{4}\0{4}[ \t\n\r]*\{[ \t\n\r]*("|\}|\Z)', re.DOTALL)
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_MAX_UINT64 = 2**64 - 1
+
+Read = Callable[[int, int], bytes | bytearray]
+
+
+class Entry(NamedTuple):
+    """`start` and `end` count from the end of the header."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+
+@dataclass
+class Header:
+    tensors: dict[str, Entry]
+    metadata: dict[str, str]
+
+
+def is_safetensors(start: bytes | bytearray) -> bool:
+    """Tell by the start of a file. No text and no file of torch's passes."""
+    return _START.match(start) is not None
+
+
+def is_surely_safetensors(start: bytes | bytearray) -> bool:
+    """For a file that a hook wrote. Other formats put a length before JSON, too."""
+    return is_safetensors(start) and (b'"__metadata__"' in start or b'"data_offsets"' in start)
+
+
+def read_text(read: Read, file_size: int) -> bytes:
+    """Return the header, unparsed. `read` takes an offset and a size."""
+    if file_size < LENGTH.size:
+        raise DamagedCheckpointError("it is cut short")
+    (length,) = LENGTH.unpack(read(0, LENGTH.size))
+    if length > MAX_BYTES:
+        raise DamagedCheckpointError(
+            f"its header has {length:,} bytes, and safetensors allows {MAX_BYTES:,}"
+        )
+    if LENGTH.size + length > file_size:
+        raise DamagedCheckpointError("it is cut short")
+    return bytes(read(LENGTH.size, length))
+
+
+def parse(text: bytes, file_size: int) -> Header:
+    try:
+        content = _parse_json(text)
+    except (ValueError, RecursionError) as error:
+        raise DamagedCheckpointError(f"its header is not valid JSON ({error})") from None
+    if type(content) is not dict:
+        raise DamagedCheckpointError("its header is not a JSON object")
+    metadata = content.pop(METADATA, None)
+    metadata = {} if metadata is None else metadata
+    if type(metadata) is not dict or any(type(value) is not str for value in metadata.values()):
+        raise DamagedCheckpointError(f"its {METADATA} does not map text to text")
+    tensors = {name: _entry(name, fields) for name, fields in content.items()}
+    surplus = file_size - LENGTH.size - len(text) - _data_size(tensors)
+    if surplus < 0:
+        raise DamagedCheckpointError("it is cut short")
+    if surplus:
+        raise DamagedCheckpointError(f"it has {surplus:,} bytes after its last tensor")
+    return Header(tensors, metadata)
+
+
+def _parse_json(text: bytes) -> Any:
+    content = json.loads(
+        text.decode(),
+        object_pairs_hook=_without_repeats,
+        parse_constant=_finite,
+        parse_float=_finite,
+        parse_int=_integer if b"-0" in text else None,
+    )
+    if _SURROGATE.search(text):  # Half of a pair fails here.
+        json.dumps(content, ensure_ascii=False).encode()
+    return content
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content = dict(pairs)
+    if len(content) < len(pairs):
+        raise ValueError("a key occurs twice")
+    return content
+
+
+def _integer(digits: str) -> int | float:
+    return -0.0 if digits == "-0" else int(digits)
+
+
+def _finite(number: str) -> float:
+    if not math.isfinite(float(number)):
+        raise ValueError(f"{number[:20]} is out of range")
+    return float(number)
+
+
+def _entry(name: str, fields: Any) -> Entry:
+    try:
+        dtype, shape, (start, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
+        is_valid = type(dtype) is str and type(shape) is list
+        for number in (*shape, start, end):
+            is_valid = is_valid and type(number) is int and 0 <= number <= _MAX_UINT64
+    except (KeyError, TypeError, ValueError):
+        is_valid = False
+    if not is_valid or (len(fields) > 3 and not _can_be_ignored(fields)):
+        raise DamagedCheckpointError(f"the entry of {name!r} in its header is not well formed")
+    if dtype not in DTYPES:
+        raise DamagedCheckpointError(f"{name!r} has the unknown dtype {dtype!r}")
+    bits = 1
+    for factor in (*shape, DTYPES[dtype][0]):
+        bits *= factor
+        if bits > _MAX_UINT64:
+            raise DamagedCheckpointError(f"{name!r} has an impossible shape")
+    if bits != 8 * (end - start):
+        raise DamagedCheckpointError(
+            f"{name!r} has {end - start:,} bytes, which is wrong for {dtype} of shape {shape}"
+        )
+    return Entry(dtype, tuple(shape), start, end)
+
+
+def _can_be_ignored(value: Any, depth: int = 0) -> bool:
+    """Further fields mean nothing, but the library still has to parse them."""
+    if type(value) in (dict, list):
+        items = value.values() if type(value) is dict else value
+        return depth < limits.MAX_NESTING and all(_can_be_ignored(v, depth + 1) for v in items)
+    return type(value) is not int or abs(value) < 1e308
+
+
+def _data_size(tensors: dict[str, Entry]) -> int:
+    position = 0
+    for start, end, name in sorted((e.start, e.end, name) for name, e in tensors.items()):
+        if start != position:
+            fault = "overlaps another tensor" if start < position else "comes after a hole"
+            raise DamagedCheckpointError(f"the data of {name!r} {fault}")
+        position = end
+    return position

@@ -1,0 +1,106 @@
+"""Writes a state in either format, at once or in two steps."""
+
+import contextlib
+import os
+from typing import Any
+
+import torch
+
+from lowmem_ckpt.errors import Path
+from lowmem_ckpt.formats import safetensors_writer, torch_writer
+from lowmem_ckpt.formats.layout import Frozen, Layout, UnwritableError, Written
+from lowmem_ckpt.streaming.comparer import Comparer, DiffersError
+from lowmem_ckpt.streaming.contents import Memory, segment_of, size_of
+from lowmem_ckpt.streaming.options import StreamOptions
+from lowmem_ckpt.streaming.produced import Produced
+from lowmem_ckpt.streaming.sink import Sink
+from lowmem_ckpt.streaming.snapshot import Shared, take_snapshot
+from lowmem_ckpt.streaming.source import Source
+
+__all__ = ["FORMATS", "Prepared", "Produced", "UnwritableError", "Written", "prepare", "write_file"]
+
+_FREEZERS = {"torch": torch_writer.freeze, "safetensors": safetensors_writer.freeze}
+FORMATS = tuple(_FREEZERS)
+
+
+def write_file(obj: Any, path: Path, options: StreamOptions, format: str = "torch") -> Written:
+    """Write and sync, within `options.buffer_size` of host memory."""
+    return prepare(obj, format, path).write(path, options)
+
+
+def prepare(obj: Any, format: str = "torch", name: Path = "this file") -> "Prepared":
+    """Fix all but the tensor data. Equal state gives equal bytes. `name` is for errors."""
+    if format not in FORMATS:
+        raise ValueError(f"format must be one of {FORMATS}, not {format!r}")
+    try:
+        return Prepared(_FREEZERS[format](obj))
+    except RecursionError:
+        raise UnwritableError(
+            f"The state for {name} contains itself, or is nested too deeply, to be loaded again."
+        ) from None
+    except UnwritableError as error:
+        raise UnwritableError(
+            f"The state for {name} cannot be written: {error}. Use the torch format."
+        ) from None
+
+
+class Prepared:
+    """A file that is yet to be written. Until `snapshot`, it refers to the live tensors."""
+
+    def __init__(self, frozen: Frozen) -> None:
+        self._frozen: Frozen | None = frozen
+        self._copies: list[torch.Tensor] | None = None
+        self._process = os.getpid()
+        # Of tensor data.
+        self.nbytes = sum(map(size_of, frozen.contents))
+
+    @property
+    def memory(self) -> list[Memory]:
+        """The live storages or tensors whose data the file will hold."""
+        contents = self._unspent().contents if self._copies is None else []
+        return [content for content in contents if isinstance(content, Memory)]
+
+    def snapshot(self, options: StreamOptions | None = None, shared: Shared | None = None) -> None:
+        """Copy the live memory to the host. From then on, any thread can finish the file.
+
+        Snapshots that get the same `shared`, an empty dict at first, copy common memory once.
+        It keeps the copies alive, so drop it after the last.
+        """
+        frozen = self._unspent()
+        if self._copies is None:
+            frozen.contents, self._copies = take_snapshot(
+                frozen.contents, options or StreamOptions(), {} if shared is None else shared
+            )
+            self._process = os.getpid()
+
+    def write(self, path: Path, options: StreamOptions) -> Written:
+        """Write and sync. A snapshot is freed, even by a write that fails."""
+        try:
+            layout = self._layout()
+            with contextlib.closing(Sink(path)) as sink:
+                written = layout.write(sink, options)
+                sink.sync()
+            return written
+        finally:
+            if self._copies is not None:
+                self._unspent().contents.clear()
+                self._frozen = self._copies = None
+
+    def equals(self, path: Path, options: StreamOptions) -> Written | None:
+        """Return what `write` would, if the file at `path` holds those very bytes already."""
+        layout = self._layout()
+        with contextlib.suppress(DiffersError, OSError), contextlib.closing(Source(path)) as source:
+            if layout.resembles(source):
+                return layout.write(Comparer(source, options), options)
+        return None
+
+    def _layout(self) -> Layout:
+        frozen = self._unspent()
+        if self._copies and self._process != os.getpid():
+            raise RuntimeError("A forked process does not inherit a snapshot.")
+        return frozen.lay_out([segment_of(content) for content in frozen.contents])
+
+    def _unspent(self) -> Frozen:
+        if self._frozen is None:
+            raise RuntimeError("This snapshot has been written, and is gone.")
+        return self._frozen
