@@ -57,6 +57,10 @@ class Archive:
             directory_crc32=zlib_ng.crc32(directory),
         )
 
+    def segments(self) -> list[Segment]:
+        """All of it, to be written among other data."""
+        return [*self._segments, Segment(self._directory, len(self._directory()))]
+
     def _directory(self) -> bytes:
         listed = b"".join(entry.in_directory() for entry in self._entries)
         return listed + _end(len(self._entries), self._directory_offset, len(listed))

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,9 +15,13 @@ from lowmem_ckpt.errors import (
     Path,
     UnsafeCheckpointError,
     damaged,
+    finding_of,
     unsafe,
 )
 from lowmem_ckpt.formats import archive, safetensors_reader, torch_layouts, tree
+from lowmem_ckpt.formats.dcp.dtensors import into_shards
+from lowmem_ckpt.formats.dcp.folder import ShardedFolder
+from lowmem_ckpt.formats.dcp.layout import is_sharded_folder
 from lowmem_ckpt.formats.limits import UnusableError
 from lowmem_ckpt.formats.safetensors_header import START_SIZE, is_surely_safetensors
 from lowmem_ckpt.streaming.chunks import read_chunks
@@ -37,8 +42,12 @@ def _naming(path: Path, index: Any = None) -> Iterator[None]:
         key = next(tree.keys_of(error.record, index), None)
         raise damaged(path, f"the data of {key!r} {error.cause}" if key else error) from None
     except DamagedCheckpointError as error:
+        if finding_of(error):  # It names a file inside a sharded folder.
+            raise
         raise damaged(path, error) from None
     except UnsafeCheckpointError as error:
+        if os.path.isdir(path):
+            raise
         raise unsafe(path, error) from None
     except UnusableError as error:
         raise CheckpointError(f"{path} cannot be loaded: {error}.") from None
@@ -54,6 +63,13 @@ class TensorFile:
 
     def __init__(self, path: Path, options: StreamOptions) -> None:
         self.path = path
+        self._source: Any
+        self._reader: Any
+        if is_sharded_folder(path):
+            with _naming(path):
+                self._source = self._reader = folder = ShardedFolder(path, options)
+            self.format, self.index = "dcp", folder.index
+            return
         self._source = Source(path)
         try:
             is_safetensors = safetensors_reader.is_safetensors(self._source)
@@ -75,19 +91,22 @@ class TensorFile:
         self.index = None
 
     def fill(self, copies: Iterable[Copy]) -> None:
-        """Stream into existing tensors, within the buffer size."""
+        """Stream into existing tensors, within the buffer size. A DTensor gets its shard."""
         with _naming(self.path, self.index):
-            self._reader.fill(copies)
+            self._reader.fill(into_shards(copies))
 
     def chunks(self, stored: StoredTensor, count: int) -> Iterator[torch.Tensor]:
         """Yield a tensor's values in row-major order, `count` at a time, in one reused buffer."""
         with _naming(self.path, self.index):
             yield from read_chunks(self._reader, stored, count)
 
-    def verify(self) -> None:
-        """Check all data that no read has checked yet."""
+    def verify(self, share: slice = slice(None)) -> None:
+        """Check all data that no read has checked yet, or one rank's share of it."""
         with _naming(self.path, self.index):
-            self._reader.verify(self._records)
+            if self.format == "dcp":
+                self._reader.verify(share)
+            else:
+                self._reader.verify(self._records[share])
 
     def load(self, node: Any) -> Any:
         """Make a part of the index real, on the CPU."""

@@ -24,7 +24,8 @@ def read_chunks(reader: Reader, stored: StoredTensor, count: int) -> Iterator[to
         return
     buffer = allocate((min(count, numel),), (1,), stored.dtype, "cpu")
     is_in_order = same_layout(stored.shape, stored.stride, contiguous_stride(stored.shape))
-    if is_in_order and not stored.swapped:
+    # A sharded folder stands in for a reader, but its tensors are no runs of a file.
+    if is_in_order and not stored.swapped and isinstance(reader, Reader):
         start = stored.offset * itemsize
         for size in reader.sweep(stored.record, start, start + numel * itemsize, raw_bytes(buffer)):
             yield buffer[: size // itemsize]

@@ -1,0 +1,21 @@
+"""Every use of a private interface of `torch.distributed`. `tests/sharded` pins each of them."""
+
+from typing import Any
+
+# Where the load hooks of `fully_shard` come from. They reshard, and change no key or value.
+FSDP_HOOK_SOURCES = frozenset(
+    f"torch.distributed.fsdp._fully_shard.{name}" for name in ("_fsdp_param", "_fsdp_param_group")
+)
+
+
+def storage_info(file: str, offset: int, length: int) -> Any:
+    """Where an item lies, as DCP's `FileSystemReader` expects to be told."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
+def shard_box(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The offsets and sizes of this rank's part of a DTensor, as it reports them to DCP."""
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(chunk.offsets), tuple(chunk.sizes)

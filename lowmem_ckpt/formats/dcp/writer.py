@@ -1,0 +1,169 @@
+"""Our streaming layer as DCP's `StorageWriter`. DCP decides which rank writes which chunk."""
+
+import contextlib
+import dataclasses
+import pickle
+import uuid
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+from zlib_ng import zlib_ng
+
+from lowmem_ckpt.errors import CheckpointError
+from lowmem_ckpt.formats.dcp import index, layout, private
+from lowmem_ckpt.formats.dcp.dtensors import is_dtensor, misplaced
+from lowmem_ckpt.formats.dcp.flat import FlatState
+from lowmem_ckpt.formats.dcp.items import ItemFile
+from lowmem_ckpt.formats.writing import Written, write_file
+from lowmem_ckpt.streaming.options import StreamOptions
+from lowmem_ckpt.streaming.sink import Sink
+
+
+def write_sharded(
+    state: FlatState, folder: Path, options: StreamOptions, group: Any = None
+) -> dict[str, Written]:
+    """All ranks call this, and it raises on all or on none. Rank 0 learns what was written.
+
+    What is no DTensor is taken from rank 0, as under DDP. Each file is synced.
+    """
+    rank = dist.get_rank(group) if dist.is_initialized() else 0
+    items: dict[str, Any] = {k: t for k, t in state.tensors.items() if rank == 0 or is_dtensor(t)}
+    if rank == 0:
+        items.update(dict.fromkeys(state.values))
+    writer = _StreamingWriter(state, folder, options)
+    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is .*single process")
+            dcp.save(items, storage_writer=writer, planner=planner, process_group=group)
+    except dcp.CheckpointException as error:
+        # It is no `Exception`, so it would pass every handler of a recipe.
+        if rank in error.failures:
+            raise error.failures[rank][0] from None
+        failed, (cause, _) = min(error.failures.items())
+        raise CheckpointError(
+            f"Rank {failed} failed with {type(cause).__name__}: {cause}"
+        ) from None
+    return writer.synced
+
+
+class _Report(NamedTuple):
+    """What a rank tells rank 0 of an item."""
+
+    # The name, size and checksum of its file. It is one object, so it is sent once.
+    file: tuple[str, int, int]
+    offset: int
+    # Its row in the index, from the second column on. Only a chunk with elements has one.
+    row: list[int]
+
+
+class _StreamingWriter(dcp.StorageWriter):
+    def __init__(self, state: FlatState, folder: Path, options: StreamOptions) -> None:
+        self._state, self._folder, self._options = state, folder, options
+        self.synced: dict[str, Written] = {}
+
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+        self._folder.mkdir(exist_ok=True)
+        return dataclasses.replace(plan, storage_data=self._state.outline())
+
+    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+        for rank, plan in enumerate(plans):
+            if plan.storage_data != plans[0].storage_data:
+                raise CheckpointError(
+                    f"{self._folder.name} cannot be saved: ranks 0 and {rank} have other names, "
+                    "shapes or ties in their state dicts. Every rank has to hold a shard of the "
+                    "same tensors, so the stages of a pipeline cannot be one recoverable."
+                )
+        return [dataclasses.replace(plan, storage_data=rank) for rank, plan in enumerate(plans)]
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        done: Future[list[WriteResult]] = Future()
+        done.set_result(self._write(plan, planner) if plan.items else [])
+        return done
+
+    def _write(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> list[WriteResult]:
+        file, items = ItemFile(), []
+        for wanted in plan.items:
+            if wanted.tensor_data is None:
+                items.append(file.add_value(self._state.values[wanted.index.fqn]))
+                continue
+            with torch.no_grad():
+                shard = cast(torch.Tensor, planner.resolve_data(wanted))
+            sizes = wanted.tensor_data.chunk.sizes
+            if shard.shape != sizes and (shard.numel() or sizes.numel()):
+                raise misplaced(self._state.tensors[wanted.index.fqn], shard.shape, sizes)
+            items.append(file.add_chunk(shard.view(sizes)))
+        name = layout.shard_file(plan.storage_data)
+        written = file.write(self._folder / name, self._options)
+        described, results = (name, written.size, written.crc32), []
+        for wanted, item in zip(plan.items, items, strict=True):
+            row = []
+            if wanted.tensor_data and item.data and item.data.size:
+                chunk = wanted.tensor_data.chunk
+                row = [item.data_offset, item.data.crc, *chunk.offsets, *chunk.sizes]
+            report = _Report(described, item.offset, row)
+            results.append(WriteResult(wanted.index, item.length, report))
+        return results
+
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        results = [of_rank for of_rank in results if of_rank]
+        files = [of_rank[0].storage_data.file for of_rank in results]
+        rows = defaultdict(list)
+        for number, of_rank in enumerate(results):
+            for result in of_rank:
+                if row := result.storage_data.row:
+                    rows[result.index.fqn].append([number, *row])
+        stamp = self._write_metadata(metadata, results)
+        content = index.content(self._state, rows, files, stamp)
+        quiet = dataclasses.replace(self._options, on_progress=None)
+        written = write_file(content, self._folder / layout.INDEX, quiet)
+        self.synced = {name: Written(size, crc) for name, size, crc in files}
+        self.synced[layout.METADATA] = Written(stamp.size, stamp.crc32)
+        self.synced[layout.INDEX] = written
+        # DCP would now send every rank this description of all ranks' chunks.
+        metadata.state_dict_metadata = {}
+
+    def _write_metadata(self, plan: dcp.Metadata, results: list[list[WriteResult]]) -> index.Stamp:
+        """Write what plain DCP reads. There, tied keys point at the same bytes."""
+        state, save_id = self._state, str(uuid.uuid4())
+        places: dict[str, list[tuple[MetadataIndex, Any]]] = defaultdict(list)
+        for of_rank in results:
+            for result in of_rank:
+                (name, _, _), offset, _ = result.storage_data
+                info = private.storage_info(name, offset, result.size_in_bytes)
+                places[result.index.fqn].append((result.index, info))
+        firsts = {key: state.stored_as.get(key, key) for key in state.paths}
+        metadata = dcp.Metadata(
+            {key: plan.state_dict_metadata[first] for key, first in firsts.items()},
+            planner_data=state.paths,
+            storage_data={
+                item if key == first else MetadataIndex(key, item.offset, item.index): info
+                for key, first in firsts.items()
+                for item, info in places[first]
+            },
+            storage_meta=StorageMeta(save_id=save_id),
+        )
+        data = memoryview(pickle.dumps(metadata, protocol=4))
+        with contextlib.closing(Sink(self._folder / layout.METADATA)) as sink:
+            sink.write([data], 0)
+            sink.sync()
+        tail = data[-index.METADATA_TAIL :]
+        return index.Stamp(save_id, len(data), zlib_ng.crc32(data), zlib_ng.crc32(tail))
+
+    def set_up_storage_writer(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        pass
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False

@@ -1,0 +1,57 @@
+"""Live modules and optimizers that hold DTensors, as under FSDP2 or tensor parallelism."""
+
+import sys
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+
+from lowmem_ckpt.formats.dcp.dtensors import dtensor_class, is_dtensor, local_tensor
+from lowmem_ckpt.streaming.memory import allocate
+from lowmem_ckpt.streaming.stored import contiguous_stride, is_dense
+
+
+def is_sharded(obj: object) -> bool:
+    """Ranks answer alike, without a collective. Who has imported no DTensor pays nothing."""
+    if dtensor_class() is None:
+        return False
+    if isinstance(obj, torch.nn.Module):
+        tensors = chain(obj.parameters(), obj.buffers())
+        return any(map(is_dtensor, tensors)) or bool(_fully_sharded(obj))
+    if isinstance(obj, torch.optim.Optimizer):
+        return any(is_dtensor(p) for group in obj.param_groups for p in group["params"])
+    return False
+
+
+def reshard(module: torch.nn.Module) -> None:
+    """After a forward without a backward, FSDP2 leaves gathered copies in its shards' place.
+
+    What is loaded into those is lost. This frees them, and uses no collective.
+    """
+    for part in _fully_sharded(module):
+        part.reshard()
+
+
+def _fully_sharded(module: torch.nn.Module) -> list[Any]:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    return [part for part in module.modules() if isinstance(part, kind)] if kind else []
+
+
+def new_state(parameter: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Make optimizer state for a DTensor as `step()` would, about to be filled."""
+    local, mesh = local_tensor(parameter), parameter.device_mesh
+    if parameter.shape != shape:
+        return parameter.detach().new_empty(shape, dtype=dtype)
+    # `from_local` would move a shard that is offloaded to the CPU.
+    if not (local.is_cpu and mesh.device_type == "cpu" and local.numel()):
+        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+    stride = local.stride() if is_dense(local) else contiguous_stride(local.shape)
+    return dtensor_class().from_local(
+        allocate(local.shape, stride, dtype, "cpu"),
+        mesh,
+        parameter.placements,
+        run_check=False,
+        shape=parameter.shape,
+        stride=parameter.stride(),
+    )

@@ -1,0 +1,75 @@
+"""Runs a function on several ranks. They are forked from a server that has made all imports."""
+
+import contextlib
+import datetime
+import functools
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+SERVER = multiprocessing.get_context("forkserver")
+SERVER.set_forkserver_preload(["tests.sharded.preload"])
+# Only a hang takes this long.
+PATIENCE = 120
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+DIED = "died"
+
+
+def on_ranks(count, function, *args, per_node=None, may_die=False):
+    """Return each rank's result, or `DIED`."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        serve = functools.partial(_serve, Path(folder), count, per_node or count, function, args)
+        processes = [stack.enter_context(started(serve, rank)) for rank in range(count)]
+        for process in processes:
+            process.join(PATIENCE)
+        files = [Path(folder, str(rank)) for rank in range(count)]
+        outcomes = [pickle.loads(f.read_bytes()) if f.exists() else (None, DIED) for f in files]
+    failures = [f"rank {rank}: {error}" for rank, (error, _) in enumerate(outcomes) if error]
+    assert not failures, "\n".join([failures[0], *(f.splitlines()[-1] for f in failures[1:])])
+    results = [result for _, result in outcomes]
+    assert may_die or not any(result is DIED for result in results), "a rank died or hangs"
+    return results
+
+
+@contextlib.contextmanager
+def started(function, *args):
+    process = SERVER.Process(target=function, args=args)
+    process.start()
+    try:
+        yield process
+    finally:
+        process.terminate()  # Unlike a kill, this lets torchrun take its workers along.
+        process.join()
+
+
+def _serve(folder, count, per_node, function, args, rank):
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank % per_node),
+        WORLD_SIZE=str(count),
+        GLOO_SOCKET_IFNAME=LOOPBACK,
+    )
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo",
+        init_method=(folder / "store").as_uri(),
+        rank=rank,
+        world_size=count,
+        timeout=datetime.timedelta(seconds=PATIENCE),
+    )
+    try:
+        outcome = None, function(*args)
+        # Leaving would break the connections of a rank that is still receiving.
+        with contextlib.suppress(RuntimeError):
+            dist.barrier()
+    except BaseException:
+        outcome = traceback.format_exc(), None
+    (folder / str(rank)).write_bytes(pickle.dumps(outcome))
+    os._exit(0)
