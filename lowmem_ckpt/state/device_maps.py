@@ -66,8 +66,10 @@ class Layout:
             return
         hooks, unmoved = _hooks(), hub_models.unmoved_arguments(model)
         for module, device in self._forward_devices.items():
-            hook = hooks.AlignDevicesHook(device, io_same_device=True, skip_keys=unmoved)
+            hook = hooks.AlignDevicesHook(io_same_device=True, skip_keys=unmoved)
             hooks.add_hook_to_module(module, hook)
+            # Given this earlier, it would place each tensor again and empty the device's cache.
+            hook.execution_device = device
         # transformers' pipelines and Trainer look for this before they move a model.
         vars(model)["hf_device_map"] = dict(self.entries)
 

@@ -212,7 +212,8 @@ def _holds_tensors(path: Path) -> bool:
     if not path.is_file():
         return is_sharded_folder(path)
     with contextlib.closing(Source(path)) as source:
-        return is_tensor_file(source)
+        # An empty file may be the one that is wanted, after a crash.
+        return not source.size or is_tensor_file(source)
 
 
 def _open_shards(index_path: Path, stack: contextlib.ExitStack) -> ModelFiles:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from lowmem_ckpt import background
+from lowmem_ckpt.collector import collector_paused
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.state import hub_models
 from lowmem_ckpt.state.creation import created
@@ -54,7 +55,7 @@ def load_model(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"load_model fills a torch.nn.Module, not a {type(model).__name__}")
     background.wait()
-    with contextlib.ExitStack() as stack:
+    with collector_paused(), contextlib.ExitStack() as stack:
         names = Names(model)
         files = open_model_files(Path(path).expanduser(), names.rate, stack)
         fit = Fit(names, files, strict)
