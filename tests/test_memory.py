@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lowmem_ckpt import Checkpointer, DamagedCheckpointError
+from lowmem_ckpt import Checkpointer, DamagedCheckpointError, Pretrainer, install
 from tests.formats.test_files import CHANGES
 from tests.state.test_handles import Nested
 from tests.support import (
@@ -69,6 +69,16 @@ def measure_all(folder):
     )
     measure("hook_that_reads_all", layers=layers)
     measure("nested", nested=nested)
+    transfer = Pretrainer(
+        files["model"].parent, {"model": Buffers(weight=weight.data, new=weight[0].data)}
+    )
+    measure("transfer", lambda _: transfer.load_collected())
+    base = torch.nn.ParameterDict({"weight": torch.nn.Parameter(weight.data.t(), False)})
+    with install():
+        skipping = Checkpointer(f"{folder}/skip", {"model": base}, frozen="skip")
+    measure("skip", lambda _: (skipping.save_checkpoint(), skipping.recover_if_possible()))
+    linking = Checkpointer(f"{folder}/link", {"model": model}, frozen="link")
+    measure("link", lambda _: (linking.save_checkpoint(), linking.save_checkpoint()))
     CHANGES["deflated"](files["model"])
     measure("deflated", model=model)
     CHANGES["before_1_6"](files["model"])

@@ -12,12 +12,17 @@ from tests.support import ROOT, run_python
 # Each may import itself and those after it.
 LAYERS = [
     "__init__",
+    "__main__",
+    "cli",
+    "migrate",
     "recipe",
     "store",
     "state",
     "formats",
     "streaming",
     "torch_private",
+    "background",
+    "collector",
     "syncing",
     "errors",
 ]

@@ -1,7 +1,9 @@
 """The drop-in `Checkpointer`."""
 
+import functools
 import logging
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +12,9 @@ from speechbrain.utils import checkpoints
 from speechbrain.utils.checkpoints import Checkpoint, ckpt_recency
 from speechbrain.utils.distributed import if_main_process
 
-from lowmem_ckpt.recipe import fallback
+from lowmem_ckpt import background
+from lowmem_ckpt.formats.writing import FORMATS
+from lowmem_ckpt.recipe import fallback, legacy
 from lowmem_ckpt.recipe.choosing import (
     ImportanceKey,
     Predicate,
@@ -19,21 +23,25 @@ from lowmem_ckpt.recipe.choosing import (
     order_of,
     relevant_damage,
 )
+from lowmem_ckpt.recipe.contents import BaseWeights
 from lowmem_ckpt.recipe.load import Loader
+from lowmem_ckpt.recipe.options import as_list, read_options, require_one_of
 from lowmem_ckpt.recipe.ranks import are_several, together
 from lowmem_ckpt.recipe.recoverables import Recoverable
 from lowmem_ckpt.recipe.restore import reporting_changes
-from lowmem_ckpt.recipe.save import Save
+from lowmem_ckpt.recipe.save import Save, SaveOptions, is_streamed
 from lowmem_ckpt.store import listing, publishing
 from lowmem_ckpt.store.damage import DamageLog
 from lowmem_ckpt.store.selection import choose_to_delete
-from lowmem_ckpt.streaming.options import DEFAULT_BUFFER_SIZE, StreamOptions, parse_size
+from lowmem_ckpt.streaming.options import DEFAULT_BUFFER_SIZE, StreamOptions
 
 logger = logging.getLogger(__name__)
 
 
-def _as_list(names: str | Iterable[str] | None) -> list[str]:
-    return [names] if isinstance(names, str) else list(names or ())
+def _delete(paths: list[Path], verbosity: int) -> None:
+    for path in paths:
+        publishing.delete(path)
+        logger.log(verbosity, "Deleted checkpoint in %s", path)
 
 
 class Checkpointer(checkpoints.Checkpointer):
@@ -49,6 +57,13 @@ class Checkpointer(checkpoints.Checkpointer):
     verify : True, False or "first"
         True checks bytes as they are read. "first" reads twice, so that a bad checksum is found
         before anything changes. False skips checksums.
+    format : "torch" or "safetensors"
+        Of the files of modules and optimizers. Loads read both.
+    background : bool
+        Return from a save once it has a copy of the state on the host, and write meanwhile.
+    frozen : "copy", "link" or "skip"
+        "link" shares files that have not changed with the previous checkpoint. "skip" stores a
+        fingerprint in the place of each frozen parameter.
 
     Example
     -------
@@ -61,6 +76,17 @@ class Checkpointer(checkpoints.Checkpointer):
     (True, True)
     """
 
+    # Defaults, since `install()` also converts instances that exist already.
+    _stream_options = StreamOptions()
+    _verify_first = False
+    _save_options = SaveOptions()
+    # The saves inside `save_and_keep_only`, which must not be published before it has chosen.
+    _held_saves: list[Save] | None = None
+    # `recover_if_possible` calls methods that subclasses override, so it cannot pass these:
+    # what it will load, and then its choice with what its failed loads have changed.
+    _choosing_for: Loader | None = None
+    _recovery: tuple[Checkpoint, list[str]] | None = None
+
     def __init__(
         self,
         checkpoints_dir: str | os.PathLike[str],
@@ -71,20 +97,34 @@ class Checkpointer(checkpoints.Checkpointer):
         *,
         buffer_size: int | str = DEFAULT_BUFFER_SIZE,
         verify: bool | Literal["first"] = True,
+        format: Literal["torch", "safetensors"] = "torch",
+        background: bool = False,
+        frozen: Literal["copy", "link", "skip"] = "copy",
     ) -> None:
-        if not isinstance(verify, bool) and verify != "first":
-            raise ValueError(f'verify must be True, False or "first", not {verify!r}')
-        self._stream_options = StreamOptions(parse_size(buffer_size), bool(verify))
-        self._verify_first = verify == "first"
-        self._damage_log = DamageLog()
-        self._reported_damage: set[Path] = set()
-        # `recover_if_possible` calls methods that subclasses override, so it cannot pass these:
-        # what it will load, and then its choice with what its failed loads have changed.
-        self._choosing_for: Loader | None = None
-        self._recovery: tuple[Checkpoint, list[str]] | None = None
+        self._stream_options, self._verify_first = read_options(buffer_size, verify)
+        require_one_of("format", format, *FORMATS)
+        require_one_of("background", background, True, False)
+        require_one_of("frozen", frozen, "copy", "link", "skip")
+        base = BaseWeights() if frozen == "skip" else None
+        self._save_options = SaveOptions(format, background, frozen == "link", base)
+        if (base or format != "torch") and checkpoints.Checkpointer is not Checkpointer:
+            option = 'frozen="skip"' if format == "torch" else f'format="{format}"'
+            warnings.warn(
+                f"SpeechBrain's own averaging and inference cannot use checkpoints with {option}. "
+                "Call `lowmem_ckpt.install()` first, or start with `lowmem-ckpt run`.",
+                stacklevel=2,
+            )
         super().__init__(
             checkpoints_dir, recoverables, custom_load_hooks, custom_save_hooks, allow_partial_load
         )
+
+    @functools.cached_property
+    def _damage_log(self) -> DamageLog:
+        return DamageLog()
+
+    @functools.cached_property
+    def _reported_damage(self) -> set[Path]:
+        return set()
 
     def save_checkpoint(
         self,
@@ -95,14 +135,27 @@ class Checkpointer(checkpoints.Checkpointer):
     ) -> Checkpoint | None:
         """Save all recoverables. Return the checkpoint, or None on other ranks than the main.
 
-        When this returns, the checkpoint is on disk. When it raises, nothing has changed.
+        When this returns, the checkpoint is on disk, unless `background` is set. When it raises,
+        nothing has changed.
         """
-        save = Save(list(map(self._describe, self.recoverables)), self._stream_options)
-        checkpoint = save.run(Path(self.checkpoints_dir), name, meta, end_of_epoch)
-        if checkpoint:
-            kind = "end-of-epoch" if end_of_epoch else "intra-epoch"
-            logger.log(verbosity, "Saved an %s checkpoint in %s", kind, checkpoint.path)
+        recoverables = list(map(self._describe, self.recoverables))
+        save = Save(recoverables, self._save_options, self._stream_options)
+        try:
+            save.run(Path(self.checkpoints_dir), name, meta, end_of_epoch)
+            if checkpoint := save.checkpoint:
+                kind = "end-of-epoch" if end_of_epoch else "intra-epoch"
+                message = "Saved an %s checkpoint in %s"
+                save.then(lambda: logger.log(verbosity, message, kind, checkpoint.path))
+        finally:
+            if self._held_saves is None:
+                save.release()
+            else:
+                self._held_saves.append(save)
         return checkpoint
+
+    def wait(self) -> None:
+        """Return once a save in the background is on disk, or raise its error."""
+        background.wait()
 
     def save_and_keep_only(
         self,
@@ -118,15 +171,24 @@ class Checkpointer(checkpoints.Checkpointer):
         verbosity: int = logging.INFO,
     ) -> None:
         """Save a checkpoint, then delete all but the `num_to_keep` best by each key."""
-        self.save_checkpoint(meta=meta, end_of_epoch=end_of_epoch, name=name, verbosity=verbosity)
-        self.delete_checkpoints(
-            num_to_keep=num_to_keep,
-            min_keys=min_keys,
-            max_keys=max_keys,
-            importance_keys=[*importance_keys, *([ckpt_recency] if keep_recent else [])],
-            ckpt_predicate=ckpt_predicate,
-            verbosity=verbosity,
-        )
+        held: list[Save] = []
+        self._held_saves = held
+        try:
+            self.save_checkpoint(
+                meta=meta, end_of_epoch=end_of_epoch, name=name, verbosity=verbosity
+            )
+            self.delete_checkpoints(
+                num_to_keep=num_to_keep,
+                min_keys=min_keys,
+                max_keys=max_keys,
+                importance_keys=[*importance_keys, *([ckpt_recency] if keep_recent else [])],
+                ckpt_predicate=ckpt_predicate,
+                verbosity=verbosity,
+            )
+        finally:
+            self._held_saves = None
+            for save in held:
+                save.release()
 
     def delete_checkpoints(
         self,
@@ -142,30 +204,35 @@ class Checkpointer(checkpoints.Checkpointer):
         if num_to_keep < 0:
             raise ValueError(f"num_to_keep must be 0 or more, not {num_to_keep}")
         queries: list[dict[str, Any]] = [
-            *({"min_key": key} for key in _as_list(min_keys)),
-            *({"max_key": key} for key in _as_list(max_keys)),
+            *({"min_key": key} for key in as_list(min_keys)),
+            *({"max_key": key} for key in as_list(max_keys)),
             *({"importance_key": key} for key in importance_keys),
         ]
         loader = self._loader()
         wanted = {r.name for r in loader.recoverables if not r.is_optional}
 
-        def delete() -> None:
+        def choose() -> None:
             if not if_main_process():
                 return
             rankings = [self.find_checkpoints(ckpt_predicate=ckpt_predicate, **q) for q in queries]
             doomed = choose_to_delete(rankings, num_to_keep, lambda c: wanted <= set(c.paramfiles))
             if doomed:
                 loader.record_torn(Path(self.checkpoints_dir))
-            for path in publishing.spare_link_targets([checkpoint.path for checkpoint in doomed]):
-                publishing.delete(path)
-                logger.log(verbosity, "Deleted checkpoint in %s", path)
+            paths = publishing.spare_link_targets([checkpoint.path for checkpoint in doomed])
+            # Keys and predicates have run now, on this thread. Only the deleting waits.
+            if save := self._unpublished():
+                save.supersedes.update(paths)
+                save.then(functools.partial(_delete, [p.absolute() for p in paths], verbosity))
+            else:
+                _delete(paths, verbosity)
 
         # Another rank may still be loading what is about to go.
-        together(lambda: None)
-        together(delete)
+        together(self._wait_unless_held)
+        together(choose)
 
     def list_checkpoints(self) -> list[Checkpoint]:
         """List the checkpoints that are not known to be damaged."""
+        self._wait_unless_held()
         whole = []
         for folder in (self._choosing_for or self._loader()).scan(Path(self.checkpoints_dir)):
             if not folder.damage:
@@ -174,6 +241,9 @@ class Checkpointer(checkpoints.Checkpointer):
                 self._reported_damage.add(folder.path)
                 for name, cause in folder.damage.items():
                     logger.warning("%s is not listed: %s is damaged: %s.", folder.path, name, cause)
+        if (save := self._unpublished()) and save.checkpoint:
+            whole = [c for c in whole if c.path != save.checkpoint.path] + [save.checkpoint]
+            return [checkpoint for checkpoint in whole if checkpoint.path not in save.supersedes]
         return whole
 
     def find_checkpoints(
@@ -194,6 +264,7 @@ class Checkpointer(checkpoints.Checkpointer):
         max_key: str | None = None,
         min_key: str | None = None,
         ckpt_predicate: Predicate | None = None,
+        device: Any = legacy.NOT_GIVEN,
         *,
         only: str | Iterable[str] | None = None,
     ) -> Checkpoint | None:
@@ -202,7 +273,8 @@ class Checkpointer(checkpoints.Checkpointer):
         A damaged one is skipped with a warning. If all are damaged, this raises.
         `only` names the recoverables to load. The others are not touched and need no file.
         """
-        loader = self._loader(only)
+        legacy.warn_if_given(device, "recover_if_possible")
+        loader = self._begin_load(only)
         # Ranks may have different recoverables, and must still choose alike.
         loader.ignores_others = only is not None or not are_several()
         order = order_of(importance_key, max_key, min_key)
@@ -235,10 +307,15 @@ class Checkpointer(checkpoints.Checkpointer):
         return checkpoint
 
     def load_checkpoint(
-        self, checkpoint: Checkpoint, *, only: str | Iterable[str] | None = None
+        self,
+        checkpoint: Checkpoint,
+        device: Any = legacy.NOT_GIVEN,
+        *,
+        only: str | Iterable[str] | None = None,
     ) -> None:
         """Load `checkpoint` into all recoverables, or into those that `only` names."""
-        loader = self._loader(only)
+        legacy.warn_if_given(device, "load_checkpoint")
+        loader = self._begin_load(only)
         logger.info("Loading a checkpoint from %s", checkpoint.path)
         if self._recovery and self._recovery[0] is checkpoint:
             loader.changed = self._recovery[1]
@@ -247,8 +324,22 @@ class Checkpointer(checkpoints.Checkpointer):
             with reporting_changes(loader.changed):
                 loader.load(checkpoint, listing.unixtime_of(Path(checkpoint.path)))
 
+    def _unpublished(self) -> Save | None:
+        return next((save for save in self._held_saves or () if save.is_held), None)
+
+    def _wait_unless_held(self) -> None:
+        if not self._unpublished():
+            background.wait()
+
+    def _begin_load(self, only: str | Iterable[str] | None) -> Loader:
+        background.wait()
+        if (base := self._save_options.base) and if_main_process():
+            for recoverable in filter(is_streamed, map(self._describe, self.recoverables)):
+                base.note(recoverable.obj)
+        return self._loader(only)
+
     def _loader(self, only: str | Iterable[str] | None = None) -> Loader:
-        wanted = list(self.recoverables) if only is None else _as_list(only)
+        wanted = list(self.recoverables) if only is None else as_list(only)
         if unknown := [name for name in wanted if name not in self.recoverables]:
             raise ValueError(
                 f"only= names {unknown}, but the recoverables are {list(self.recoverables)}"

@@ -18,6 +18,7 @@ from lowmem_ckpt.errors import CheckpointError, damaged, replaced, unsafe
 from lowmem_ckpt.formats import numpy_scalars, torch_layouts
 from lowmem_ckpt.formats.tensor_file import TensorFile, verify_if_zip
 from lowmem_ckpt.formats.torch_pickle import untrusted
+from lowmem_ckpt.recipe import legacy
 from lowmem_ckpt.recipe.absent_devices import absent_devices_go_to_cpu
 from lowmem_ckpt.recipe.steps import Step
 from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint
@@ -71,9 +72,11 @@ class UserHookStep(Step):
             self.source.close()
 
     def _call(self, obj: Any, path: Any) -> None:
+        end_of_epoch = self.request.end_of_epoch
+        arguments = (obj, path) if end_of_epoch is None else (obj, path, end_of_epoch)
         try:
             with absent_devices_go_to_cpu():
-                self.request.hook(obj, path, self.request.end_of_epoch)
+                legacy.without_device(self.request.hook, len(arguments))(*arguments)
         except CheckpointError:
             raise
         except Exception as error:

@@ -10,7 +10,7 @@ from speechbrain.utils.checkpoints import Checkpoint
 
 from lowmem_ckpt.errors import CheckpointError, Finding, damaged, finding_of, replaced
 from lowmem_ckpt.formats.tensor_file import verify_if_zip
-from lowmem_ckpt.recipe import ranks
+from lowmem_ckpt.recipe import adapters, ranks
 from lowmem_ckpt.recipe.hook_steps import is_speechbrains
 from lowmem_ckpt.recipe.recoverables import Recoverable
 from lowmem_ckpt.recipe.restore import is_torch_recovery, restore
@@ -79,6 +79,7 @@ class Loader:
             is_meta_edited = self._check_meta(folder / meta.FILE_NAME, entries)
             present = [r for r in self.recoverables if self._has_file(checkpoint, r)]
             requests = [_request(checkpoint, recoverable, entries) for recoverable in present]
+            requests += _rests(requests, entries)
             self._check_hook_folders(requests, entries)
             restore(
                 requests,
@@ -152,6 +153,16 @@ class Loader:
             f"{missing}. To load without it, name the others in `only=`, add it with "
             "`optional_load=True`, or set `allow_partial_load=True`."
         )
+
+
+def _rests(requests: list[Request], entries: Mapping[Path, manifest.Entry]) -> list[Request]:
+    """What `frozen="skip"` has saved of an `AdaptedModel` beside its trainable parameters."""
+    return [
+        replace(request, path=path, entry=entries.get(path), make_step=adapters.RestStep)
+        for request in requests
+        if adapters.is_own_hook(request.hook, request.obj)
+        and (path := adapters.rest_of(request.path)).exists()
+    ]
 
 
 def _request(

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from speechbrain.utils import checkpoints
 
+from lowmem_ckpt import background
+from lowmem_ckpt.collector import collector_paused
 from lowmem_ckpt.errors import CheckpointError, CheckpointMismatchError, DamagedCheckpointError
-from lowmem_ckpt.recipe.collector import collector_paused
+from lowmem_ckpt.recipe import adapters, agreement, legacy
 from lowmem_ckpt.recipe.hook_steps import SpeechBrainHookStep, UserHookStep, is_speechbrains
 from lowmem_ckpt.recipe.progress import progress_bar
 from lowmem_ckpt.recipe.reach import can_reach
@@ -23,11 +25,14 @@ logger = logging.getLogger(__name__)
 _SPEECHBRAIN_RECOVERY = checkpoints.torch_recovery
 
 
-def torch_recovery(obj: Any, path: str | os.PathLike[str], end_of_epoch: bool) -> None:
+def torch_recovery(
+    obj: Any, path: str | os.PathLike[str], end_of_epoch: bool, device: Any = legacy.NOT_GIVEN
+) -> None:
     """Load a state dict from `path` into `obj`, like SpeechBrain's hook of this name.
 
     A module or an optimizer is filled in place, with 32 MiB of host memory.
     """
+    legacy.warn_if_given(device, "torch_recovery")
     request = Request(type(obj).__name__, obj, path, torch_recovery, end_of_epoch)
     changed: list[str] = []
     with reporting_changes(changed):
@@ -51,6 +56,7 @@ def restore(
     If this raises, the names of the recoverables that it has touched are added to `changed`.
     `refresh` returns another request where a hook has replaced the recoverable meanwhile.
     """
+    background.wait()
     steps = [_step(request) for request in requests]
     early, late = _schedule(steps)
     # A hook cannot be undone, so none runs before every file has passed.
@@ -72,6 +78,8 @@ def restore(
             for step in verified_first:
                 step.verify()
             for step in (*early, *late):
+                if late and step is late[0]:
+                    agreement.barrier()
                 if (request := refresh(step.request)) is not step.request:
                     steps.append(step := _step(request))
                     unsettled.append(step)
@@ -121,6 +129,10 @@ def _describe(changed: list[str], error: Exception) -> str:
 
 
 def _step(request: Request) -> Step:
+    if request.make_step:
+        return request.make_step(request)
+    if adapters.is_own_hook(request.hook, request.obj):
+        return adapters.AdaptedStep(request)
     if is_torch_recovery(request.hook):
         streams = isinstance(request.obj, torch.nn.Module | torch.optim.Optimizer)
         return (StreamStep if streams else StateDictStep)(request)

@@ -4,23 +4,33 @@ import dataclasses
 import functools
 import logging
 import os
+import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from speechbrain.utils import checkpoints
-from speechbrain.utils.distributed import MainProcessContext, if_main_process, main_process_only
+from speechbrain.utils.distributed import (
+    MainProcessContext,
+    ddp_prevent_block,
+    if_main_process,
+    main_process_only,
+)
 
-from lowmem_ckpt.formats.torch_writer import write_torch_file
-from lowmem_ckpt.recipe.collector import collector_paused
+from lowmem_ckpt import background
+from lowmem_ckpt.collector import collector_paused
+from lowmem_ckpt.formats.writing import Prepared, prepare
+from lowmem_ckpt.recipe import adapters, ranks
+from lowmem_ckpt.recipe.contents import BaseWeights, states_to_write
 from lowmem_ckpt.recipe.progress import progress_bar
 from lowmem_ckpt.recipe.ranks import together
 from lowmem_ckpt.recipe.recoverables import Recoverable
-from lowmem_ckpt.store import durable, listing, manifest
+from lowmem_ckpt.recipe.restore import is_torch_recovery
+from lowmem_ckpt.state import frozen
+from lowmem_ckpt.store import durable, linking, listing, manifest, publishing
 from lowmem_ckpt.store import meta as meta_file
-from lowmem_ckpt.store.publishing import Staged
 from lowmem_ckpt.streaming.options import StreamOptions
 
 logger = logging.getLogger(__name__)
@@ -34,44 +44,100 @@ def torch_save(obj: Any, path: str | os.PathLike[str]) -> None:
 
     The file is synced. This needs at most 32 MiB of host memory.
     """
-    _write_state_dict(obj, Path(path), StreamOptions())
+    for target, state_dict in states_to_write("", obj, torch_save, Path(path), base=None):
+        with collector_paused():
+            prepare(state_dict, "torch", target).write(target, StreamOptions())
 
 
-def _write_state_dict(obj: Any, path: Path, options: StreamOptions) -> manifest.Entry:
-    state_dict = obj.state_dict()
-    if not state_dict:
-        logger.warning("%s gets an empty state dict, from %s.", path.name, type(obj).__name__)
-    with collector_paused():
-        return manifest.Entry(**dataclasses.asdict(write_torch_file(state_dict, path, options)))
+def is_streamed(recoverable: Recoverable) -> bool:
+    hook = recoverable.save_hook
+    is_stock = hook is torch_save or hook is _SPEECHBRAIN_SAVE
+    return is_stock or adapters.is_own_hook(hook, recoverable.obj)
+
+
+def _is_streamed_back(recoverable: Recoverable) -> bool:
+    hook, obj = recoverable.load_hook, recoverable.obj
+    has_weights = isinstance(obj, torch.nn.Module | torch.optim.Optimizer)
+    return has_weights and (is_torch_recovery(hook) or adapters.is_own_hook(hook, obj))
+
+
+@dataclasses.dataclass(frozen=True)
+class SaveOptions:
+    format: str = "torch"
+    background: bool = False
+    links: bool = False
+    # Given where frozen parameters are left out.
+    base: BaseWeights | None = None
 
 
 class Save:
     """One save, as one rank sees it. Only the main process has a `_staged` folder."""
 
-    def __init__(self, recoverables: Sequence[Recoverable], options: StreamOptions) -> None:
+    def __init__(
+        self, recoverables: Sequence[Recoverable], options: SaveOptions, stream: StreamOptions
+    ) -> None:
         self._recoverables = recoverables
         self._options = options
-        self._staged: Staged | None = None
+        self._stream = stream
+        # Ranks that take no part in this save would not know to wait for it.
+        is_alone = ranks.are_several() and ddp_prevent_block()
+        self._in_background = options.background and background.is_possible() and not is_alone
+        self._staged: publishing.Staged | None = None
+        self._copies: list[tuple[Path, Prepared]] = []
+        # Tensors that two recoverables have in common are copied once.
+        self._shared: dict[Any, Any] = {}
+        self._from_hooks: list[Path] = []
         self._synced: dict[Path, manifest.Entry] = {}
-        self._checkpoint: checkpoints.Checkpoint | None = None
+        self._notes: dict[Path, dict[str, Any]] = {}
+        self._may_publish = threading.Event()
+        self._afterwards: list[Callable[[], None]] = []
+        self.checkpoint: checkpoints.Checkpoint | None = None
+        # What will be deleted once this is published.
+        self.supersedes: set[Path] = set()
 
     def run(
         self, root: Path, name: str | None, meta: Mapping[str, Any], end_of_epoch: bool
-    ) -> checkpoints.Checkpoint | None:
-        """All ranks call this. If it raises on one, it raises on all, and nothing has changed."""
+    ) -> None:
+        """All ranks call this. If it raises on one, it raises on all, and nothing has changed.
+
+        In the background it returns early, and publishes nothing before `release`.
+        """
+        self._links = self._options.links and name is None
         try:
+            # Before anything is staged, or the note of a failure would be cleared unread.
+            together(background.wait)
             folder = Path(together(lambda: self._begin(root, name, meta, end_of_epoch)))
             objects = [recoverable.obj for recoverable in self._recoverables]
             with progress_bar("Saving checkpoint", lambda: _estimate_bytes(objects)) as count:
-                options = dataclasses.replace(self._options, on_progress=count)
+                stream = dataclasses.replace(self._stream, on_progress=count)
                 for recoverable in self._recoverables:
-                    together(functools.partial(self._write, recoverable, folder, options))
+                    together(functools.partial(self._write, recoverable, folder, stream))
                 together(lambda: self._sync_on_other_nodes(folder))
-                together(self._publish)
-        finally:
-            if self._staged:
-                self._staged.close()
-        return self._checkpoint
+                if not self._in_background:
+                    together(self._publish)
+            if self._in_background:
+                self._go_on_in_background(folder)
+                return
+        except BaseException:
+            self._close()
+            self.release()
+            raise
+        self._close()
+        self.release()
+
+    @property
+    def is_held(self) -> bool:
+        return not self._may_publish.is_set()
+
+    def then(self, action: Callable[[], None]) -> None:
+        """Run `action` once the checkpoint is published."""
+        if self.is_held:
+            self._afterwards.append(action)
+        else:
+            action()
+
+    def release(self) -> None:
+        self._may_publish.set()
 
     def _begin(
         self, root: Path, name: str | None, meta: Mapping[str, Any], end_of_epoch: bool
@@ -85,11 +151,13 @@ class Save:
             self._meta = meta_file.decode(content)
         except meta_file.UnreadableMetaError as error:
             raise ValueError(f"This meta cannot be saved: {error}.") from None
-        self._staged = Staged(root, name)
+        # The program may change its directory while a thread still writes.
+        self._root = root
+        self._staged = publishing.Staged(root.absolute() if self._in_background else root, name)
         durable.write_file(self._staged.folder / meta_file.FILE_NAME, content)
         return str(self._staged.folder)
 
-    def _write(self, recoverable: Recoverable, folder: Path, options: StreamOptions) -> None:
+    def _write(self, recoverable: Recoverable, folder: Path, stream: StreamOptions) -> None:
         name, obj, hook = recoverable.name, recoverable.obj, recoverable.save_hook
         path = folder / f"{name}{listing.SUFFIX}"
         if hook is None:
@@ -97,12 +165,38 @@ class Save:
                 f'Don\'t know how to save "{name}", a {type(obj)}. Give it a custom save hook, '
                 "or use `register_checkpoint_hooks` on its class."
             )
-        if hook is not torch_save and hook is not _SPEECHBRAIN_SAVE:
+        if not is_streamed(recoverable):
             hook(obj, path)
+            self._from_hooks.append(path)
         elif if_main_process():
-            # As in SpeechBrain, a collective inside `state_dict()` must not wait for the others.
-            with MainProcessContext():
-                self._synced[path] = _write_state_dict(obj, path, options)
+            self._stream_out(recoverable, path, stream)
+
+    def _stream_out(self, recoverable: Recoverable, path: Path, stream: StreamOptions) -> None:
+        # A load hook of the user's expects what `torch.save` writes.
+        options = self._options if _is_streamed_back(recoverable) else SaveOptions()
+        name, obj, hook = recoverable.name, recoverable.obj, recoverable.save_hook
+        # As in SpeechBrain, a collective inside `state_dict()` must not wait for the others.
+        with MainProcessContext():
+            states = list(states_to_write(name, obj, hook, path, options.base))
+        for target, state_dict in states:
+            with collector_paused():
+                self._take(target, prepare(state_dict, options.format, target.name), stream)
+            if frozen.left_out(state_dict):
+                self._notes.setdefault(target, {})["partial"] = True
+
+    def _take(self, path: Path, prepared: Prepared, stream: StreamOptions) -> None:
+        if self._in_background:
+            prepared.snapshot(stream, self._shared)
+            self._copies.append((path, prepared))
+        else:
+            self._store(path, prepared, stream)
+
+    def _store(self, path: Path, prepared: Prepared, stream: StreamOptions) -> None:
+        written = None
+        if self._links:
+            written = linking.link_if_equal(path, lambda earlier: prepared.equals(earlier, stream))
+        written = written or prepared.write(path, stream)
+        self._synced[path] = manifest.Entry(**dataclasses.asdict(written))
 
     def _sync_on_other_nodes(self, folder: Path) -> None:
         """The main process cannot sync what hooks left in another node's cache."""
@@ -110,12 +204,50 @@ class Save:
             durable.sync_tree(folder)
 
     def _publish(self) -> None:
+        if not self._staged:
+            return
+        if self._links:
+            for path in [*self._synced, *filter(linking.link_written, self._from_hooks)]:
+                self._notes.setdefault(path, {})["link_inode"] = path.stat().st_ino
+        names = os.listdir(self._staged.folder)
+        self._describe(self._staged.publish(self._synced, self._notes), names)
+
+    def _describe(self, path: Path, names: list[str]) -> None:
+        path = self._root / path.name
+        self.checkpoint = checkpoints.Checkpoint(path, self._meta, listing.files_of(path, names))
+
+    def _go_on_in_background(self, folder: Path) -> None:
+        self._shared.clear()
         if self._staged:
-            names = os.listdir(self._staged.folder)
-            path = self._staged.publish(self._synced)
-            self._checkpoint = checkpoints.Checkpoint(
-                path, self._meta, listing.files_of(path, names)
-            )
+            names = [*os.listdir(folder), *(path.name for path, _ in self._copies)]
+            self._describe(self._staged.choose_target(), names)
+            background.start(functools.partial(self._finish, ranks.are_several()), self.release)
+        else:
+            # A rank that lists too early would load another checkpoint than the main process.
+            background.start(functools.partial(publishing.follow, folder), self.release)
+
+    def _finish(self, has_followers: bool) -> None:
+        assert self._staged
+        try:
+            while self._copies:
+                self._store(*self._copies.pop(0), self._stream)
+            self._may_publish.wait()
+            self._publish()
+            for action in self._afterwards:
+                action()
+        except BaseException as error:
+            if has_followers:
+                self._staged.give_up(f"{type(error).__name__}: {error}")
+            raise
+        finally:
+            self._close()
+
+    def _close(self) -> None:
+        self._copies.clear()
+        self._shared.clear()
+        self._recoverables = ()
+        if self._staged:
+            self._staged.close()
 
 
 def _estimate_bytes(recoverables: Iterable[object]) -> int:

@@ -1,6 +1,7 @@
 """How one recoverable is checked and loaded, where its hook is `torch_recovery`."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ from speechbrain.utils import checkpoints
 
 from lowmem_ckpt.errors import CheckpointMismatchError, damaged
 from lowmem_ckpt.formats.tensor_file import TensorFile
+from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.loaders import load_strictly
 from lowmem_ckpt.state.mismatch import mismatch
 from lowmem_ckpt.state.modules import check_module, relies_on_hooks, restore_module
 from lowmem_ckpt.state.optimizers import check_optimizer, restore_optimizer
+from lowmem_ckpt.state.stand_ins import standing_in
 from lowmem_ckpt.store import manifest
 from lowmem_ckpt.streaming.options import StreamOptions
 
@@ -33,9 +36,12 @@ class Request:
     obj: Any
     path: Any
     hook: Any
-    end_of_epoch: bool
+    # None for a transfer hook, which takes no such argument.
+    end_of_epoch: bool | None
     # What the manifest says of the file.
     entry: manifest.Entry | None = None
+    # The step for a hook that is replaced by streaming, where the hook alone doesn't tell.
+    make_step: "Callable[[Request], Step] | None" = None
 
 
 def was_edited(path: Path, entry: manifest.Entry | None) -> bool:
@@ -45,6 +51,8 @@ def was_edited(path: Path, entry: manifest.Entry | None) -> bool:
         raise damaged(path, "it fails its checksum, though nothing has written to it")
     if change is manifest.Change.CUT:
         raise damaged(path, "it is cut short")
+    if change is manifest.Change.CHANGED_LINK:
+        raise damaged(path, "it is a link that checkpoints share, and has been written to")
     return change is manifest.Change.EDITED
 
 
@@ -128,15 +136,38 @@ class StreamStep(StateDictStep):
     streams = True
 
     def check(self) -> None:
-        check = check_module if isinstance(self.obj, torch.nn.Module) else check_optimizer
-        check(self.file, self.obj, self.name)
+        if not isinstance(self.obj, torch.nn.Module):
+            check_optimizer(self.file, self.obj, self.name)
+            return
+        with standing_in(self.file, self.obj):
+            check_module(self.file, self.obj, self.name)
+        self._check_base()
 
     def may_reshape_itself(self) -> bool:
-        return isinstance(self.obj, torch.nn.Module) and relies_on_hooks(self.file, self.obj)
+        if not isinstance(self.obj, torch.nn.Module):
+            return False
+        with standing_in(self.file, self.obj):
+            return relies_on_hooks(self.file, self.obj)
 
     def load(self) -> None:
-        restore = restore_module if isinstance(self.obj, torch.nn.Module) else restore_optimizer
         self.has_changed = True
-        restore(self.file, self.obj, self.name)
+        self._restore()
         # What the object left unread, like the first of two tied tensors, is checked too.
         self.file.verify()
+
+    def _restore(self) -> None:
+        if not isinstance(self.obj, torch.nn.Module):
+            restore_optimizer(self.file, self.obj, self.name)
+            return
+        with standing_in(self.file, self.obj):
+            restore_module(self.file, self.obj, self.name)
+        if frozen.left_out(self.file.index):
+            frozen.remember(self.obj)
+
+    def _check_base(self) -> None:
+        if problems := frozen.differences(self.obj, frozen.left_out(self.file.index)):
+            advice = (
+                'It was saved with frozen="skip". Load the base weights that it was trained on '
+                "first."
+            )
+            raise mismatch(self.path, self.name, problems, advice)

@@ -1,5 +1,6 @@
 """How a file that does not fit is reported."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from lowmem_ckpt.errors import CheckpointMismatchError, Path
@@ -9,22 +10,17 @@ from lowmem_ckpt.formats.tree import Call, as_stored_tensor
 _SHOWN = 5
 # How torch's own reports start, for a module and for an optimizer.
 _TORCH_COMPLAINTS = ("Error(s) in loading state_dict", "loaded state dict")
+_REBUILD = "Build it as it was when it was saved, or load the others by naming them in `only=`."
 
 
-def mismatch(path: Path, name: str, problems: list[str]) -> CheckpointMismatchError:
-    lines = [f"  {printable(problem)}" for problem in problems[:_SHOWN]]
+def mismatch(
+    path: Path, name: str, problems: Sequence[object], advice: str = _REBUILD
+) -> CheckpointMismatchError:
+    lines = [f"  {printable(str(problem))}" for problem in problems[:_SHOWN]]
     if len(problems) > _SHOWN:
         lines.append(f"  (and {len(problems) - _SHOWN} more)")
-    return CheckpointMismatchError(
-        "\n".join(
-            [
-                f'{path} does not fit "{name}":',
-                *lines,
-                "Build it as it was when it was saved, or load the others by naming them in "
-                "`only=`.",
-            ]
-        )
-    )
+    heading = f'{path} does not fit "{name}":'
+    return CheckpointMismatchError("\n".join([heading, *lines, printable(advice)]))
 
 
 def is_torch_complaint(error: Exception) -> bool:
@@ -32,9 +28,11 @@ def is_torch_complaint(error: Exception) -> bool:
     return str(error).startswith(_TORCH_COMPLAINTS)
 
 
-def as_mismatch(path: Path, name: str, complaint: Exception) -> CheckpointMismatchError:
+def as_mismatch(
+    path: Path, name: str, complaint: Exception, advice: str = _REBUILD
+) -> CheckpointMismatchError:
     heading, *details = str(complaint).splitlines()
-    return mismatch(path, name, [line.strip() for line in details or [heading]])
+    return mismatch(path, name, [line.strip() for line in details or [heading]], advice)
 
 
 def printable(text: str) -> str:

@@ -5,7 +5,7 @@ reported there. What the hooks of torch's and SpeechBrain's common layers do is 
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -15,6 +15,8 @@ from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.state.mismatch import describe_tensor
 
 EXTRA_STATE = "_extra_state"
+UNEXPECTED = "is in the file but not in the model"
+MISSING = "is in the model but not in the file"
 
 _BATCH_NORM = "torch.nn.modules.batchnorm"
 _WEIGHT_NORM = "torch.nn.utils.parametrizations"
@@ -31,9 +33,17 @@ _KNOWN_SOURCES = {
 }
 
 
+class Problem(NamedTuple):
+    key: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.key} {self.text}"
+
+
 def find_problems(
     file: TensorFile, module: torch.nn.Module, saved: Mapping[str, Any], ignore_hooks: bool = False
-) -> list[str]:
+) -> list[Problem]:
     """With `ignore_hooks`, also report what a user's hook may yet put right."""
     check = _Check(file, torch_private.get_metadata(saved) or {}, ignore_hooks)
     return list(check.problems(module, "", dict(saved), names_matter=True))
@@ -59,6 +69,12 @@ def expected_keys(module: torch.nn.Module) -> list[str]:
     return [*torch_private.own_tensors(module), *([EXTRA_STATE] if has_extra_state else [])]
 
 
+def all_expected_keys(module: torch.nn.Module, prefix: str = "") -> Iterator[str]:
+    yield from (prefix + key for key in expected_keys(module))
+    for name, child in torch_private.children(module).items():
+        yield from all_expected_keys(child, f"{prefix}{name}.")
+
+
 def _sources(module: torch.nn.Module) -> set[str | None]:
     hooks = [torch_private.module_loader(module), *torch_private.module_pre_hooks(module)]
     return {getattr(hook, "__module__", None) for hook in hooks}
@@ -72,7 +88,7 @@ class _Check:
 
     def problems(
         self, module: torch.nn.Module, prefix: str, saved: dict[str, Any], names_matter: bool
-    ) -> Iterator[str]:
+    ) -> Iterator[Problem]:
         """`saved` holds the keys below `prefix`, without it."""
         sources = _sources(module)
         if not (sources <= _KNOWN_SOURCES or self._ignore_hooks):
@@ -89,16 +105,16 @@ class _Check:
             head, _, rest = key.partition(".")
             if key in live:
                 if problem := self._compare(value, live[key]):
-                    yield f"{prefix}{key} {problem}"
+                    yield Problem(prefix + key, problem)
             elif rest and head in children:
                 below.setdefault(head, {})[rest] = value
             elif rest and torch_private.is_child_set_to_none(module, head):
                 continue  # torch ignores these.
             elif names_matter and key not in expected and key not in optional:
-                yield f"{prefix}{key} is in the file but not in the model"
+                yield Problem(prefix + key, UNEXPECTED)
         for key in expected:
             if names_matter and key not in saved and key not in optional:
-                yield f"{prefix}{key} is in the model but not in the file"
+                yield Problem(prefix + key, MISSING)
         for name, child in children.items():
             yield from self.problems(child, f"{prefix}{name}.", below.get(name, {}), names_matter)
 
@@ -121,7 +137,7 @@ class _Check:
         return optional
 
     def _compare(self, value: Any, live: torch.Tensor) -> str | None:
-        saved = describe_tensor(self._file, value)
+        saved = value if value is live else describe_tensor(self._file, value)
         if saved is None:
             return "is no tensor in the file"
         if isinstance(saved, torch.Tensor) and is_lazy(saved):

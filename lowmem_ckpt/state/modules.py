@@ -15,6 +15,7 @@ from lowmem_ckpt.state.loaders import has_own_loader, load_strictly
 from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint, mismatch
 from lowmem_ckpt.state.module_check import (
     EXTRA_STATE,
+    Problem,
     find_problems,
     has_unknown_hooks,
     only_copies,
@@ -29,10 +30,14 @@ def check_module(file: TensorFile, module: torch.nn.Module, name: str) -> None:
     """Raise if the file cannot fit. Nothing changes."""
     if has_own_loader(module, torch.nn.Module):
         return
+    if problems := problems_of(file, module, name):
+        raise mismatch(file.path, name, problems)
+
+
+def problems_of(file: TensorFile, module: torch.nn.Module, name: str) -> list[Problem]:
     if not _is_state_dict(file.index):
         raise mismatch(file.path, name, ["the file holds no state dict of a module"])
-    if problems := find_problems(file, module, fit_wrappers(file.index, module, _hooked(module))):
-        raise mismatch(file.path, name, problems)
+    return find_problems(file, module, fit_wrappers(file.index, module, _hooked(module)))
 
 
 def relies_on_hooks(file: TensorFile, module: torch.nn.Module) -> bool:
@@ -44,25 +49,32 @@ def relies_on_hooks(file: TensorFile, module: torch.nn.Module) -> bool:
 
 def restore_module(file: TensorFile, module: torch.nn.Module, name: str) -> None:
     """Needs the buffer size, and whatever is no dense tensor, on the host."""
+    try:
+        stream_into(file, module, strict=True)
+    except RuntimeError as error:
+        if not is_torch_complaint(error):
+            raise
+        raise as_mismatch(file.path, name, error) from None
+
+
+def stream_into(file: TensorFile, module: torch.nn.Module, strict: bool) -> Any:
+    """Act as `module.load_state_dict`, with its errors and its missing and unexpected keys."""
     hooked = _hooked(module)
     saved = fit_wrappers(file.index, module, hooked) if _is_state_dict(file.index) else file.index
-    if not hooked and (copies := _plain_copies(saved, module)):
+    if not hooked and (copies := _plain_copies(saved, module)) is not None:
         file.fill(copies)
-        return
+        return [], []
     loading = Loading(file)
+    results = []
 
     def load() -> None:
         with torch_private.outside_modes():
             state_dict = _with_handles(saved, loading)
         with fitting_after_hooks(hooked), _copying_before_hooks(module, hooked, loading):
-            load_strictly(module, state_dict)
+            results.append(load_strictly(module, state_dict, strict))
 
-    try:
-        loading.run(load)
-    except RuntimeError as error:
-        if not is_torch_complaint(error):
-            raise
-        raise as_mismatch(file.path, name, error) from None
+    loading.run(load)
+    return results[0]
 
 
 def _plain_copies(saved: Any, root: torch.nn.Module) -> list[Copy] | None:
@@ -75,20 +87,23 @@ def _plain_copies(saved: Any, root: torch.nn.Module) -> list[Copy] | None:
         return None
     if torch.__future__.get_swap_module_params_on_conversion():
         return None
-    copies = []
-    for key, target in _live_tensors(root, ""):
+    copies, unused = [], len(saved)
+    for key, target in live_tensors(root):
+        unused -= 1
+        if saved.get(key) is target:  # It stands in for one that was left out.
+            continue
         stored = as_stored_tensor(saved.get(key))
         if not (stored and can_stream_into(target) and target.shape == stored.shape):
             return None
         copies.append((stored, target))
-    return copies if len(copies) == len(saved) else None
+    return None if unused else copies
 
 
-def _live_tensors(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
+def live_tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     for name, tensor in torch_private.own_tensors(module).items():
         yield prefix + name, tensor
     for name, child in torch_private.children(module).items():
-        yield from _live_tensors(child, f"{prefix}{name}.")
+        yield from live_tensors(child, f"{prefix}{name}.")
 
 
 def _hooked(root: torch.nn.Module) -> set[torch.nn.Module]:

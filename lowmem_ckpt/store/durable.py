@@ -30,8 +30,12 @@ def sync_tree(folder: Path, already_synced: Container[Path] = ()) -> None:
         if path.is_dir():
             sync_tree(path)
         elif path.is_file():
-            _sync(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+            sync_file(path)
     sync_folder(folder)
+
+
+def sync_file(path: Path) -> None:
+    _sync(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
 
 
 def sync_folder(folder: Path) -> None:

@@ -5,9 +5,11 @@ import contextlib
 import enum
 import json
 import os
+import stat
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from zlib_ng import zlib_ng
 
@@ -15,8 +17,10 @@ from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.store.durable import write_file
 
 FILE_NAME = "MANIFEST.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
+# A checkpoint without any of these is written as version 1, so that older releases read it.
+_FIELDS_OF_VERSION_2 = {"header_size", "link_inode", "partial"}
 _FIRST_PREFIX = 16
 _READ_SIZE = 1024 * 1024
 # The coarsest file times in use. An edit right after a save must not get the file's own time.
@@ -31,10 +35,17 @@ class Entry:
     # the checksums of all records, so it tells an edit without reading the data.
     directory_offset: int | None = None
     directory_crc32: int | None = None
+    # The same for safetensors, whose header holds the checksums: its length, and its checksum.
+    header_size: int | None = None
+    header_crc32: int | None = None
     # For a file that may have no checksum of its own, this tells an edit from decay.
     mtime_ns: int | None = None
     # For those, too: the checksums of its first 16, 32, 64, … bytes, which tell a cut from an edit.
     prefix_crc32: str | None = None
+    # For a file that other checkpoints may share. It tells a change in place from a replacement.
+    link_inode: int | None = None
+    # It lacks a part of the state, which only a reader of version 2 knows where to find.
+    partial: bool | None = None
 
 
 class Change(enum.Enum):
@@ -43,17 +54,22 @@ class Change(enum.Enum):
     # Other bytes, though nothing has written to the file.
     DECAYED = enum.auto()
     CUT = enum.auto()
+    # Written to, though other checkpoints share it.
+    CHANGED_LINK = enum.auto()
 
 
-def write(folder: Path, known: Mapping[Path, Entry]) -> None:
+def write(
+    folder: Path, known: Mapping[Path, Entry], notes: Mapping[Path, Mapping[str, Any]] | None = None
+) -> None:
     """Describe all files below `folder`. Those that are not `known` are read."""
     files = {}
     for path in sorted(folder.rglob("*")):
         if path.is_file() and not path.is_symlink():
-            entry = asdict(known.get(path) or _describe(path))
+            entry = {**asdict(known.get(path) or _describe(path)), **(notes or {}).get(path, {})}
             name = path.relative_to(folder).as_posix()
             files[name] = {key: value for key, value in entry.items() if value is not None}
-    content = {"format_version": FORMAT_VERSION, "files": files, "crc32": _own_crc32(files)}
+    version = 2 if any(_FIELDS_OF_VERSION_2 & entry.keys() for entry in files.values()) else 1
+    content = {"format_version": version, "files": files, "crc32": _own_crc32(files)}
     write_file(folder / FILE_NAME, json.dumps(content, indent=1).encode() + b"\n")
 
 
@@ -99,10 +115,29 @@ class NewerFormatError(CheckpointError):
 
 def compare(path: Path, entry: Entry) -> Change:
     status = path.stat()
+    change = _compare(path, status, entry)
+    if change is Change.EDITED and _is_still_the_link(status, entry):
+        return Change.CHANGED_LINK
+    return change
+
+
+def _is_still_the_link(status: os.stat_result, entry: Entry) -> bool:
+    """A file that was put in the place of a link is writable, and has one name."""
+    is_same_inode = status.st_ino == entry.link_inode
+    is_read_only = not status.st_mode & stat.S_IWUSR
+    if status.st_nlink > 1:
+        return is_same_inode or is_read_only
+    return is_same_inode and is_read_only
+
+
+def _compare(path: Path, status: os.stat_result, entry: Entry) -> Change:
     if status.st_size != entry.size:
         return Change.CUT if is_cut(path, status.st_size, entry) else Change.EDITED
     if entry.directory_offset is not None:
         is_same = _checksums(path, entry.directory_offset)[0] == entry.directory_crc32
+    elif entry.header_size is not None:
+        with open(path, "rb") as file:
+            is_same = zlib_ng.crc32(file.read(entry.header_size)) == entry.header_crc32
     else:
         is_same = _checksums(path)[0] == entry.crc32
     if is_same:

@@ -10,14 +10,18 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.store import claims, manifest, meta
-from lowmem_ckpt.store.durable import sync_folder, sync_tree
+from lowmem_ckpt.store.durable import sync_folder, sync_tree, write_file
 from lowmem_ckpt.store.listing import PREFIX
 
 logger = logging.getLogger(__name__)
 
 _TRASH = ".deleting-"
+_FAILED = ".failed"
+_POLL_SECONDS = 0.02
 _STAGED = re.compile(r"\.saving-([0-9a-f]{16})(\.lock)?")
 _REPLACED = re.compile(rf"({PREFIX}\+.*)~([0-9a-f]{{16}})", re.DOTALL)
 
@@ -31,6 +35,7 @@ class Staged:
         self._root = root
         self._name = name
         self._published_as: Path | None = None
+        self._target: Path | None = None
         root.mkdir(parents=True, exist_ok=True)
         clear_leftovers(root)
         self._claim = claims.Claim(root)
@@ -41,22 +46,36 @@ class Staged:
             self.close()
             raise
 
-    def publish(self, synced: Mapping[Path, manifest.Entry]) -> Path:
-        """Give the folder its name. `synced` describes the files that are on disk already."""
+    def choose_target(self) -> Path:
+        """The path that `publish` will return, unless another process takes it first."""
+        if self._name is not None:
+            return self._root / f"{PREFIX}+{self._name}"
+        self._target = self._target or self._next_timestamp()
+        return self._target
+
+    def publish(
+        self,
+        synced: Mapping[Path, manifest.Entry],
+        notes: Mapping[Path, Mapping[str, Any]] | None = None,
+    ) -> Path:
+        """Give the folder its name. `synced` describes the files that are on disk already.
+
+        `notes` are further fields for their entries in the manifest.
+        """
         # A hook that makes its own folders would hide that ours has gone.
         if meta.FILE_NAME not in os.listdir(self.folder):
             raise FileNotFoundError(
                 errno.ENOENT, "This save was removed while it was being made", str(self.folder)
             )
         _make_links_relative(self.folder)
-        manifest.write(self.folder, synced)
+        manifest.write(self.folder, synced, notes)
         sync_tree(self.folder, synced)
         if not any(name.startswith(PREFIX) for name in os.listdir(self._root)):
             _sync_ancestors(self._root)
         if self._name is None:
             with self._undone_on_failure():
                 return self._rename_to_timestamp()
-        target = self._root / f"{PREFIX}+{self._name}"
+        target = self.choose_target()
         # The old one stays listed, so that a kill between the two renames leaves it to resume from.
         aside = target.with_name(f"{target.name}~{self._claim.token}")
         with self._undone_on_failure(lambda: os.rename(aside, target)):
@@ -95,14 +114,17 @@ class Staged:
             delete(aside)
 
     def _rename_to_timestamp(self) -> Path:
+        while not self._rename_if_free(target := self.choose_target()):
+            self._target = None  # Another process was first.
+        return target
+
+    def _next_timestamp(self) -> Path:
         stamp = time.strftime("%Y-%m-%d+%H-%M-%S")
         # Above all numbers in use, or a pruned checkpoint's name would go to another.
         start = f"{PREFIX}+{stamp}+"
         numbers = [n.removeprefix(start) for n in os.listdir(self._root) if n.startswith(start)]
         number = max(map(int, filter(str.isdecimal, numbers)), default=-1) + 1
-        while not self._rename_if_free(target := self._root / f"{start}{number:02d}"):
-            number += 1  # Another process was first.
-        return target
+        return self._root / f"{start}{number:02d}"
 
     def _rename_if_free(self, target: Path) -> bool:
         self._published_as = target
@@ -116,11 +138,36 @@ class Staged:
             raise
         return True
 
+    def give_up(self, cause: str) -> None:
+        """Tell those who `follow` this save that it has failed."""
+        _remove(self.folder)  # First, in case that the disk is full.
+        with contextlib.suppress(OSError):
+            write_file(_failure_note(self.folder), cause.encode(errors="replace"))
+
     def close(self) -> None:
         try:
             _remove(self.folder)
         finally:
             self._claim.release()
+
+
+def follow(staged: Path) -> None:
+    """Wait until another process has finished the save in `staged`, and raise if it failed."""
+    match = _STAGED.fullmatch(staged.name)
+    assert match
+    while not claims.revoke_if_dead(staged.parent, match[1]):
+        time.sleep(_POLL_SECONDS)
+    try:
+        cause = _failure_note(staged).read_text(encoding="utf-8", errors="replace")
+    except FileNotFoundError:
+        if not staged.exists():
+            return
+        cause = "the end of its process"
+    raise CheckpointError(f"The main process's save failed with {cause or 'a full disk'}")
+
+
+def _failure_note(staged: Path) -> Path:
+    return staged.with_name(staged.name + _FAILED)
 
 
 def delete(folder: Path) -> None:
@@ -167,6 +214,8 @@ def clear_leftovers(root: Path) -> None:
 def _clear(root: Path, name: str) -> None:
     if name.startswith(_TRASH):
         sync_folder(root)
+        _remove(root / name)
+    elif name.endswith(_FAILED) and _STAGED.fullmatch(name.removesuffix(_FAILED)):
         _remove(root / name)
     elif (staged := _STAGED.fullmatch(name)) and claims.revoke_if_dead(root, staged[1]):
         # By a rename, so that a save that is alive after all fails and publishes nothing.

@@ -20,6 +20,8 @@ text_column: wrd
 segment_unit: samples  # Of start and stop: samples or seconds
 
 # Training
+tune: all  # all, head (the encoder is frozen) or lora (it gets adapters)
+lora_rank: 8
 number_of_epochs: 3
 batch_size: 2
 lr: 0.00001
@@ -34,14 +36,17 @@ eval_loader:
 wav2vec2: !new:speechbrain.integrations.huggingface.wav2vec2.Wav2Vec2
     source: !ref <source>
     save_path: !ref <download_folder>
-    freeze: False
+    freeze: !apply:speechbrain.utils.hparams.choice
+        value: !ref <tune>
+        choices: {all: False, head: True, lora: False}
     freeze_feature_extractor: True
 
+encoder: !apply:pretrained.adapt [!ref <wav2vec2>, !ref <tune>, !ref <lora_rank>]
 ctc_head: !apply:pretrained.load_ctc_head [!ref <source>, !ref <download_folder>]
 vocabulary: !apply:pretrained.load_vocabulary [!ref <source>, !ref <download_folder>]
 
 modules:
-    wav2vec2: !ref <wav2vec2>
+    wav2vec2: !ref <encoder>
     ctc_head: !ref <ctc_head>
 
 model: !new:torch.nn.ModuleDict
@@ -53,11 +58,23 @@ opt_class: !name:torch.optim.AdamW
 epoch_counter: !new:speechbrain.utils.epoch_loop.EpochCounter
     limit: !ref <number_of_epochs>
 
+# As a recoverable of its own, a frozen encoder has a file that checkpoints can share.
+recoverables: !apply:speechbrain.utils.hparams.choice
+    value: !ref <tune>
+    choices:
+        all: {model: !ref <model>, counter: !ref <epoch_counter>}
+    default:
+        encoder: !ref <encoder>
+        ctc_head: !ref <ctc_head>
+        counter: !ref <epoch_counter>
+
+frozen: copy  # link for `tune: head`, skip for `tune: lora`
+background: False
 checkpointer: !new:lowmem_ckpt.Checkpointer
     checkpoints_dir: !ref <save_folder>
-    recoverables:
-        model: !ref <model>
-        counter: !ref <epoch_counter>
+    recoverables: !ref <recoverables>
+    frozen: !ref <frozen>
+    background: !ref <background>
 
 error_rate_computer: !name:speechbrain.utils.metric_stats.ErrorRateStats
 

@@ -1,10 +1,18 @@
-"""The parts of a pretrained CTC model that SpeechBrain's wav2vec2 wrapper leaves out."""
+"""What SpeechBrain's wav2vec2 wrapper leaves out: the CTC head, the vocabulary and adapters."""
 
 import copy
 
 import torch
+from speechbrain.nnet.adapters import AdaptedModel, LoRA
 from transformers import AutoModelForCTC, AutoTokenizer
 from vocabulary import Vocabulary  # type: ignore[import-not-found]
+
+
+def adapt(encoder: torch.nn.Module, tune: str, rank: int) -> torch.nn.Module:
+    if tune != "lora":
+        return encoder
+    layers = ["*.q_proj", "*.v_proj"]
+    return AdaptedModel(encoder, LoRA, target_layers=layers, adapter_kwargs={"rank": rank})
 
 
 def load_ctc_head(source: str, download_folder: str) -> torch.nn.Linear:

@@ -17,10 +17,12 @@ from speechbrain.dataio.batch import PaddedBatch
 from speechbrain.decoders.ctc import ctc_greedy_decode
 from speechbrain.nnet.losses import ctc_loss
 
+import lowmem_ckpt
+
 logger = logging.getLogger(__name__)
 
 
-class CTCBrain(sb.Brain):
+class CTCBrain(lowmem_ckpt.Brain):
     def compute_forward(self, batch: PaddedBatch, stage: sb.Stage) -> torch.Tensor:
         signals, lengths = batch.to(self.device).sig
         # A model that was pretrained without a padding mask, like the default one, must get none.

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import sys
 import time
@@ -269,6 +270,50 @@ def bad_checksum_is_raised_and_a_restart_skips_it(root):
     assert (root / "CKPT+bad" / "DAMAGED.json").exists()
     with pytest.warns(UserWarning, match="checksum"):
         assert gathered(Job(root).resume()) == [1] * dist.get_world_size()
+
+
+def in_background(root):
+    return Job(root, functools.partial(lowmem_ckpt.Checkpointer, background=True))
+
+
+@contextlib.contextmanager
+def writing_through(replacement):
+    """Only streamed files are written this way."""
+    with mock.patch("os.pwritev", functools.partial(replacement, os.pwritev)):
+        yield
+
+
+@check
+def no_rank_loads_before_a_background_save_is_published(root):
+    job = in_background(root)
+    with writing_through(lambda write, *args: time.sleep(0.1) or write(*args)):
+        for step in (1, 2):
+            job.save(step)
+            job.model.weight.data.fill_(-1)
+            assert job.resume() == step
+        job.checkpointer.save_and_keep_only({"step": 2, "last": True})
+        (kept,) = job.checkpointer.list_checkpoints()
+    assert kept.meta["last"] and job.names() == [kept.path.name]
+
+
+@check
+def a_background_failure_reaches_every_rank(root):
+    job = in_background(root)
+    for waits in (job.checkpointer.wait, lambda: job.save(3)):
+        with writing_through(fail):
+            job.save(1)
+            with pytest.raises(CheckpointError if dist.get_rank() else OSError, match="no room"):
+                waits()
+    job.save(2)
+    assert job.resume() == 2 and len(job.names()) == 1
+
+
+@check
+def a_background_save_by_one_rank_alone_is_done_when_it_returns(root):
+    job = in_background(root)
+    with writing_through(lambda write, *args: time.sleep(0.1) or write(*args)):
+        run_on_main(job.save, args=[1])
+        assert job.resume() == 1
 
 
 def fails_before_a_collective(root, rank, hook):

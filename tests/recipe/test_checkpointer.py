@@ -29,7 +29,7 @@ def test_speechbrains_parameters_and_defaults_are_kept(name):
         for kind in (Checkpointer, plain.Checkpointer)
     )
     assert [(p.name, p.kind) for p in ours[: len(theirs)]] == [(p.name, p.kind) for p in theirs]
-    assert all(p.kind is p.KEYWORD_ONLY for p in ours[len(theirs) :])
+    assert all(p.kind is p.KEYWORD_ONLY or p.name == "device" for p in ours[len(theirs) :])
     for our, their in zip(ours, theirs, strict=False):
         # SpeechBrain changes this default whenever it uses it.
         if (name, our.name) != ("save_and_keep_only", "importance_keys"):

@@ -10,10 +10,12 @@ import pytest
 import soundfile
 import torch
 import transformers
+from hyperpyyaml import load_hyperpyyaml
 
 from recipes.demo.interrupt import kill_between_saves
 from recipes.wav2vec2_ctc.manifest import Utterance
 from recipes.wav2vec2_ctc.vocabulary import Vocabulary
+from tests.support import assert_same
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "wav2vec2_ctc"
 TOKENS = ["<pad>", "<s>", "</s>", "<unk>", "|", "'", *string.ascii_uppercase]
@@ -22,8 +24,6 @@ UTTERANCES = 60  # Enough that the kill comes in the first epoch on a busy machi
 
 
 def tiny_config():
-    # Without dropout, since random states are no part of a checkpoint.
-    dropouts = ("hidden_dropout", "activation_dropout", "attention_dropout", "layerdrop")
     return transformers.Wav2Vec2Config(
         vocab_size=len(TOKENS),
         hidden_size=16,
@@ -33,7 +33,7 @@ def tiny_config():
         conv_dim=[8] * 7,
         num_conv_pos_embeddings=8,
         num_conv_pos_embedding_groups=2,
-        **dict.fromkeys(dropouts, 0.0),
+        layerdrop=0.0,
     )
 
 
@@ -104,6 +104,34 @@ def test_run_killed_mid_epoch_ends_like_an_uninterrupted_one(tmp_path, train_com
         UTTERANCES
     }
     assert re.match(r"%WER \d", (killed / "wer_test.txt").read_text())
+
+
+@pytest.mark.filterwarnings("ignore:SpeechBrain's own averaging")
+@pytest.mark.parametrize(("tune", "frozen"), [("head", "link"), ("lora", "skip")])
+def test_a_frozen_encoder_is_stored_once_at_most(source, tmp_path, monkeypatch, tune, frozen):
+    monkeypatch.syspath_prepend(RECIPE)
+    options = {
+        "source": str(source),
+        "output_folder": str(tmp_path),
+        "tune": tune,
+        "frozen": frozen,
+    }
+
+    def build():
+        manifests = {"train_manifest": "", "valid_manifest": ""}
+        return load_hyperpyyaml((RECIPE / "hparams.yaml").read_text(), options | manifests)
+
+    trained, resumed = build(), build()
+    optimizer = trained["opt_class"](trained["model"].parameters())
+    for _ in range(3):
+        trained["ctc_head"](trained["encoder"](torch.randn(1, 8000))).square().sum().backward()
+        optimizer.step()
+        trained["checkpointer"].save_checkpoint()
+    weight = trained["wav2vec2"].model.feature_projection.projection.weight.numpy().tobytes()
+    copies = {p.stat().st_ino for p in tmp_path.glob("save/*/*") if weight in p.read_bytes()}
+    assert len(copies) == (frozen == "link")
+    resumed["checkpointer"].recover_if_possible()
+    assert_same(resumed["model"].state_dict(), trained["model"].state_dict())
 
 
 def test_head_is_the_pretrained_one_or_an_error(source, tmp_path, monkeypatch):

@@ -1,0 +1,57 @@
+"""Run an unedited script, with lowmem_ckpt in the place of SpeechBrain's checkpointing.
+
+This process becomes `python SCRIPT ARGUMENT...`, and calls `install()` when the script imports
+speechbrain. Under torchrun: torchrun --nproc-per-node 2 -m lowmem_ckpt run train.py hparams.yaml
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+
+from lowmem_ckpt.cli.output import UsageError
+from lowmem_ckpt.cli.startup import sitecustomize
+
+EXAMPLE = "lowmem-ckpt run train.py hparams.yaml --device=cpu"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [-h] [-m] SCRIPT [ARGUMENT ...]"
+    parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
+    parser.add_argument(
+        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="with all that follows it"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    script = options.script[1:] if options.script[:1] == ["--"] else options.script
+    if not script:
+        raise UsageError("name the script to run (see --help)")
+    if not (options.is_module or os.path.exists(script[0])):
+        raise UsageError(f"{script[0]} does not exist")
+    # A new interpreter gives the script its own `__main__`, signals and exit status. It also
+    # reaches workers that are spawned, which import the script again.
+    command = [
+        sys.executable,
+        *_interpreter_options(),
+        "-m" if options.is_module else "--",
+        *script,
+    ]
+    search_path = filter(None, [sitecustomize.FOLDER, os.environ.get("PYTHONPATH")])
+    os.environ["PYTHONPATH"] = os.pathsep.join(search_path)
+    os.environ[sitecustomize.PREFIX_VARIABLE] = sys.prefix
+    if sys.platform == "win32":  # There, `execv` returns to the shell at once.
+        child = subprocess.Popen(command)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        return child.wait()
+    os.execv(sys.executable, command)
+
+
+def _interpreter_options() -> list[str]:
+    """What this Python was started with, such as the `-u` that torchrun adds."""
+    options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+    if options and options[-1].startswith("-") and options[-1][1:].isalpha():
+        options[-1] = options[-1].removesuffix("m").removesuffix("c")
+    # The first two would make it ignore PYTHONPATH.
+    return [option for option in options if option not in ("-E", "-I", "-", "--")]

@@ -1,0 +1,1 @@
+"""`run` puts this folder on `PYTHONPATH`, so nothing else may lie in it."""

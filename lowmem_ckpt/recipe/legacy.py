@@ -1,0 +1,139 @@
+"""The `device` argument, which SpeechBrain 1.0 removed: calls that pass it, hooks that need it."""
+
+import enum
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# Frames of these lie between us and the line to edit, as with `run_on_main(load_collected, …)`.
+_GO_BETWEENS = {"lowmem_ckpt", "speechbrain", "hyperpyyaml"}
+# Python's own record of shown warnings is wiped whenever any library touches the filters.
+_warned: set[tuple[str, int, str]] = set()
+
+
+class _Default(enum.Enum):
+    NOT_GIVEN = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<deprecated>"
+
+
+# `device=None` has to be deleted too.
+NOT_GIVEN: Any = _Default.NOT_GIVEN
+
+
+def warn_if_given(device: object, function: str) -> None:
+    if device is NOT_GIVEN:
+        return
+    frame = sys._getframe(1)
+    while frame.f_back and _package(frame.f_globals) in _GO_BETWEENS:
+        frame = frame.f_back
+    _warn_once(
+        f"{function}() ignores `device`, which SpeechBrain 1.0 removed. Delete the `device` "
+        "argument from this call, or let `lowmem-ckpt migrate` do it.",
+        frame.f_code.co_filename,
+        frame.f_lineno,
+        frame.f_globals,
+    )
+
+
+def without_device(hook: Callable[..., Any], arguments: int) -> Callable[..., Any]:
+    """Return `hook`, wrapped if it cannot be called with so many arguments for want of a device."""
+    parameter = _device_parameter(hook, arguments)
+    if parameter is None:
+        return hook
+    signature = inspect.signature(hook)
+    _warn_of_hook(hook, parameter.name)
+
+    @functools.wraps(hook)
+    def with_device(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind_partial(*args, **kwargs)
+        if parameter.name in bound.arguments:
+            return hook(*args, **kwargs)
+        obj = next(iter(bound.arguments.values()))
+        bound.arguments[parameter.name] = _device_for(obj)
+        homes = {name: buffer.device for name, buffer in _own_buffers(obj).items()}
+        result = hook(*bound.args, **bound.kwargs)
+        for name, buffer in _own_buffers(obj).items():
+            if buffer.device != homes.get(name, buffer.device):
+                setattr(obj, name, buffer.to(homes[name]))
+        return result
+
+    others = [other for other in signature.parameters.values() if other != parameter]
+    vars(with_device)["__signature__"] = signature.replace(parameters=others)
+    return with_device
+
+
+def _device_parameter(hook: Callable[..., Any], arguments: int) -> inspect.Parameter | None:
+    try:
+        signature = inspect.signature(hook)
+        given = signature.bind_partial(*[None] * arguments).arguments
+    except (TypeError, ValueError):
+        return None
+    missing = [
+        parameter
+        for name, parameter in signature.parameters.items()
+        if name not in given
+        and parameter.default is parameter.empty
+        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+    if len(missing) != 1:
+        return None
+    # A load hook got it by position, after `end_of_epoch`, and so under any name.
+    is_fourth = arguments == 3 and missing[0].kind is not inspect.Parameter.KEYWORD_ONLY
+    return missing[0] if is_fourth or missing[0].name == "device" else None
+
+
+def _device_for(obj: object) -> torch.device:
+    """A hook replaces the tensors in plain attributes, so those have to arrive where they live.
+
+    Parameters, buffers and optimizer state are copied into, which works from the CPU.
+    """
+    if isinstance(obj, torch.optim.Optimizer):
+        return torch.device("cpu")
+    buffers = set(map(id, _own_buffers(obj).values()))
+    for attribute in getattr(obj, "__dict__", {}).values():
+        values = attribute.values() if isinstance(attribute, dict) else attribute
+        for value in values if isinstance(attribute, dict | list | tuple) else [attribute]:
+            is_plain = isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
+            if is_plain and id(value) not in buffers and not (value.is_cpu or value.is_meta):
+                return value.device
+    return torch.device("cpu")
+
+
+def _own_buffers(obj: object) -> dict[str, torch.Tensor]:
+    return dict(obj.named_buffers(recurse=False)) if isinstance(obj, torch.nn.Module) else {}
+
+
+def _warn_of_hook(hook: Any, parameter: str) -> None:
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    function = inspect.unwrap(hook)
+    if not hasattr(function, "__code__"):
+        function = inspect.unwrap(type(hook).__call__)
+    if hasattr(function, "__code__"):
+        _warn_once(
+            f"The hook {function.__qualname__} requires `{parameter}`, which SpeechBrain 1.0 no "
+            f"longer passes. Delete the `{parameter}` parameter, or let `lowmem-ckpt migrate` "
+            "do it.",
+            function.__code__.co_filename,
+            function.__code__.co_firstlineno,
+            function.__globals__,
+        )
+
+
+def _warn_once(message: str, file_name: str, line: int, namespace: dict[str, Any]) -> None:
+    site = (file_name, line, message)
+    if site not in _warned:
+        # Unlike a DeprecationWarning, this shows by default in any module.
+        warnings.warn_explicit(message, FutureWarning, file_name, line, namespace.get("__name__"))
+        _warned.add(site)
+
+
+def _package(namespace: dict[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]

@@ -1,0 +1,161 @@
+"""Transfers pretrained parameters into a module, in place, and reports on it."""
+
+import functools
+import logging
+import os
+import warnings
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from speechbrain.utils import checkpoints
+
+from lowmem_ckpt.recipe import adapters, legacy
+from lowmem_ckpt.recipe.options import as_list
+from lowmem_ckpt.recipe.restore import reporting_changes, restore
+from lowmem_ckpt.recipe.steps import Request, StateDictStep, StreamStep
+from lowmem_ckpt.state import frozen
+from lowmem_ckpt.state.loaders import load_strictly
+from lowmem_ckpt.state.mismatch import printable
+from lowmem_ckpt.state.module_check import all_expected_keys
+from lowmem_ckpt.state.stand_ins import standing_in
+from lowmem_ckpt.state.transfer import Report, Transfer, matches
+from lowmem_ckpt.streaming.options import StreamOptions
+
+logger = logging.getLogger(__name__)
+
+_SPEECHBRAIN_TRANSFER = checkpoints.torch_parameter_transfer
+
+
+def torch_parameter_transfer(
+    obj: Any,
+    path: str | os.PathLike[str],
+    device: Any = legacy.NOT_GIVEN,
+    *,
+    skip: str | Iterable[str] | None = None,
+) -> None:
+    """Load the keys that `obj` shares with `path`, like SpeechBrain's hook of this name.
+
+    It works in place, with 32 MiB of host memory, and logs what was loaded and what was not.
+    A tensor of another shape is an error unless `skip` names it, and so is a file in which no
+    key matches.
+
+    >>> from torch.nn import Linear, Sequential
+    >>> old, new = Sequential(Linear(4, 8), Linear(8, 2)), Sequential(Linear(4, 8), Linear(8, 5))
+    >>> torch.save(old.state_dict(), path := getfixture("tmp_path") / "model.ckpt")
+    >>> torch_parameter_transfer(new, path, skip="1.*")
+    >>> torch.equal(new[0].weight, old[0].weight)
+    True
+    """
+    legacy.warn_if_given(device, "torch_parameter_transfer")
+    skipping = Skipping(skip)
+    changed: list[str] = []
+    with reporting_changes(changed):
+        restore(
+            [streamed_request(type(obj).__name__, obj, path, [skipping])], StreamOptions(), changed
+        )
+    skipping.warn_of_unused()
+
+
+def is_streamed(hook: object, obj: object) -> bool:
+    is_stock = hook is torch_parameter_transfer or hook is _SPEECHBRAIN_TRANSFER
+    return is_stock or adapters.is_own_hook(hook, obj)
+
+
+class Skipping:
+    """Patterns of keys. One that never matches is probably mistyped."""
+
+    def __init__(self, patterns: str | Iterable[str] | None) -> None:
+        if not isinstance(patterns, Iterable | None):
+            patterns = [patterns]
+        self.patterns = as_list(patterns)
+        for pattern in self.patterns:
+            if not isinstance(pattern, str):
+                raise TypeError(f"skip takes patterns as text, not {pattern!r}. In YAML, quote it.")
+        self._unused = list(self.patterns)
+
+    def note(self, keys: Collection[str]) -> None:
+        self._unused = [p for p in self._unused if not any(matches(key, p) for key in keys)]
+
+    def warn_of_unused(self) -> None:
+        if self._unused:
+            warnings.warn(f"No key that was transferred matches skip={self._unused}.", stacklevel=3)
+
+
+def streamed_request(name: str, obj: Any, path: Any, skippings: list[Skipping]) -> Request:
+    is_module = isinstance(obj, torch.nn.Module)
+    step = functools.partial(_TransferStep, skippings=skippings) if is_module else _LenientStep
+    return Request(name, obj, path, torch_parameter_transfer, None, make_step=step)
+
+
+class _LenientStep(StateDictStep):
+    """Any other object with a `load_state_dict`."""
+
+    def load(self) -> None:
+        self.has_changed = True
+        load_strictly(self.obj, self.file.load(self.file.index), strict=False)
+
+
+class _TransferStep(StreamStep):
+    def __init__(self, request: Request, skippings: list[Skipping]) -> None:
+        super().__init__(request)
+        self._skippings = skippings
+
+    def open(self, options: StreamOptions) -> None:
+        StateDictStep.open(self, options)
+        self._left_out = frozen.left_out(self.file.index)
+        patterns = [pattern for skipping in self._skippings for pattern in skipping.patterns]
+        self._transfer = Transfer(self.file, self.obj, self.name, patterns)
+
+    def check(self) -> None:
+        # A module without trainable parameters leaves an empty file, and rightly so.
+        if self.file.index or not self._left_out:
+            with self._ties():
+                self._transfer.check()
+
+    def load(self) -> None:
+        if self.file.index or not self._left_out:
+            self.has_changed = True
+            with self._ties():
+                report = self._transfer.load()
+            self.file.verify()
+            for skipping in self._skippings:
+                skipping.note([*report.skipped, *all_expected_keys(self.obj)])
+            self._log(report)
+        if differences := frozen.differences(self.obj, self._left_out):
+            logger.warning(
+                '%s was trained on other base weights than "%s" has now: %s (%d in all).',
+                *(self.path, self.name, printable(differences[0]), len(differences)),
+            )
+
+    def close(self) -> None:
+        vars(self).pop("_transfer", None)
+        super().close()
+
+    def _ties(self) -> AbstractContextManager[None]:
+        return standing_in(self.file, self.obj, for_frozen=False)
+
+    def _log(self, report: Report) -> None:
+        untouched = report.untouched
+        if self._left_out or adapters.is_adapted(self.obj):
+            parameters = self.obj.named_parameters(remove_duplicate=False)
+            trainable = {key for key, parameter in parameters if parameter.requires_grad}
+            untouched = [key for key in untouched if key in trainable]
+        logger.info(
+            'Transferred %s to "%s": %d loaded, %d skipped, %d left untouched, %d unused.',
+            *(self.path, self.name, len(report.loaded), len(report.skipped)),
+            *(len(report.untouched), len(report.unused)),
+        )
+        for level, what, keys in (
+            (logging.DEBUG, "loaded", report.loaded),
+            (logging.INFO, "skipped as asked", report.skipped),
+            (logging.WARNING, "left untouched, as the file lacks them", untouched),
+            (logging.WARNING, "unused, as the model lacks them", report.unused),
+        ):
+            if keys and logger.isEnabledFor(level):
+                logger.log(level, 'Keys of "%s" %s: %s', self.name, what, _listed(keys))
+
+
+def _listed(keys: Iterable[str]) -> str:
+    return printable(", ".join(map(str, keys)))

@@ -1,0 +1,132 @@
+"""State dicts without their frozen parameters, and the fingerprints that stand in for those.
+
+The fingerprints travel in the state dict's metadata, which torch saves and otherwise ignores.
+"""
+
+import hashlib
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from lowmem_ckpt import torch_private
+from lowmem_ckpt.state.handles import can_stream_into
+from lowmem_ckpt.state.wrappers import without_wrappers
+from lowmem_ckpt.streaming.memory import raw_bytes
+from lowmem_ckpt.streaming.options import thread_count
+
+# No module has this path.
+_METADATA_KEY = ".frozen"
+_PIECE = 2 * 1024 * 1024
+# Where an average finds the tensors that its checkpoints lack.
+_live_modules: "weakref.WeakValueDictionary[int, torch.nn.Module]" = weakref.WeakValueDictionary()
+
+Fingerprints = dict[str, str]
+
+
+def left_out(state_dict: Any) -> Fingerprints:
+    """Return the fingerprints of the tensors that a state dict, or a file's index, is without."""
+    metadata = torch_private.get_metadata(state_dict)
+    found = metadata.get(_METADATA_KEY) if isinstance(metadata, dict) else None
+    if not isinstance(found, dict) or not isinstance(state_dict, dict):
+        return {}
+    return {
+        key: value for key, value in found.items() if type(key) is str and key not in state_dict
+    }
+
+
+def leave_out(state_dict: Mapping[str, Any], absent: Fingerprints) -> OrderedDict[str, Any]:
+    kept = OrderedDict((key, value) for key, value in state_dict.items() if key not in absent)
+    metadata = OrderedDict(torch_private.get_metadata(state_dict) or {})
+    metadata.pop(_METADATA_KEY, None)
+    if absent:
+        metadata[_METADATA_KEY] = absent
+    torch_private.set_metadata(kept, metadata)
+    return kept
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters that a fingerprint can be taken of, under each of their names."""
+    return {
+        key: parameter
+        for key, parameter in module.named_parameters(remove_duplicate=False)
+        if not torch.nn.parameter.is_lazy(parameter) and can_stream_into(parameter)
+    }
+
+
+def counterparts(module: torch.nn.Module, keys: Mapping[str, object]) -> dict[str, torch.Tensor]:
+    """Return the module's parameter for each of `keys` that has one, with or without wrappers."""
+    live = parameters_of(module)
+    bare = {without_wrappers(key): parameter for key, parameter in live.items()}
+    found = {key: live.get(key, bare.get(without_wrappers(key))) for key in keys}
+    return {key: parameter for key, parameter in found.items() if parameter is not None}
+
+
+def remember(module: torch.nn.Module) -> None:
+    _live_modules[id(module)] = module
+
+
+def completed(state_dict: Mapping[str, Any], absent: Fingerprints) -> OrderedDict[str, Any]:
+    """Add the `absent` tensors, uncopied, if a module that was saved or loaded here has them."""
+    for module in list(_live_modules.values()):
+        live = counterparts(module, absent)
+        if len(live) == len(absent) and not differences(module, absent):
+            whole = leave_out(state_dict, {})
+            whole.update({key: parameter.detach() for key, parameter in live.items()})
+            return whole
+    return leave_out(state_dict, absent)
+
+
+def differences(module: torch.nn.Module, absent: Fingerprints) -> list[str]:
+    """Say where a module does not have the tensors that a file was saved without."""
+    found = fingerprints(counterparts(module, absent)) if absent else {}
+    return [
+        f"{key} has other values than the frozen tensor that the file was saved without"
+        if key in found
+        else f"{key} was left out as frozen, but is not in the model"
+        for key in absent
+        if found.get(key) != absent[key]
+    ]
+
+
+def fingerprints(tensors: Mapping[str, torch.Tensor]) -> Fingerprints:
+    """Hash each dtype, shape and content, on any device, with at most 36 MiB of host memory."""
+    distinct = {id(tensor): tensor.detach() for tensor in tensors.values()}
+    digests = {
+        n: hashlib.sha256(f"{t.dtype} {list(t.shape)}\n".encode()) for n, t in distinct.items()
+    }
+    pending: deque[tuple[int, Future[bytes]]] = deque()
+
+    def finish(down_to: int) -> None:
+        while len(pending) > down_to:
+            owner, future = pending.popleft()
+            digests[owner].update(future.result())
+
+    threads = thread_count()
+    with ThreadPoolExecutor(threads, thread_name_prefix="lowmem_ckpt") as pool:
+        for owner, tensor in distinct.items():
+            for piece in _pieces(tensor):
+                # A device's streams are the caller's, so its tensors are read on this thread.
+                on_host = piece.cpu().resolve_conj().resolve_neg().contiguous()
+                pending.append((owner, pool.submit(_digest, on_host)))
+                finish(down_to=2 * threads)
+        finish(down_to=0)
+    return {key: digests[id(tensor)].hexdigest() for key, tensor in tensors.items()}
+
+
+def _digest(piece: torch.Tensor) -> bytes:
+    return hashlib.sha256(raw_bytes(piece)).digest()
+
+
+def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Cut into small views, in row-major order. Stored fingerprints depend on these cuts."""
+    if tensor.nbytes <= _PIECE:
+        yield tensor
+    elif (row := tensor.nbytes // len(tensor)) <= _PIECE:
+        yield from tensor.split(_PIECE // row)
+    else:
+        for part in tensor.unbind():
+            yield from _pieces(part)
