@@ -1,4 +1,4 @@
-"""Lets the ranks of a save go on together, or fail together."""
+"""Lets the ranks go on together, or fail together."""
 
 import contextlib
 import datetime
@@ -8,13 +8,15 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from speechbrain.utils import distributed
 
 from lowmem_ckpt.errors import CheckpointError
+
+T = TypeVar("T")
 
 # How long a rank that has failed waits for the others to hear of it.
 _PATIENCE = datetime.timedelta(seconds=5)
@@ -35,13 +37,29 @@ def are_several() -> bool:
     return os.environ.get("WORLD_SIZE", "1") not in ("", "0", "1")
 
 
+def can_talk() -> bool:
+    """Whether there are other ranks, and SpeechBrain has not set this one to work alone."""
+    return not distributed.ddp_prevent_block() and dist.get_world_size() > 1
+
+
+def rank_and_count() -> tuple[int, int]:
+    if distributed.is_distributed_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
 def together(action: Callable[[], str | None]) -> str:
     """Run `action` on every rank, and return what it returned on rank 0.
 
     If it raises on any rank, it raises there as it is, and as a `CheckpointError` on the others.
     """
+    return from_each(action)[0]
+
+
+def from_each(action: Callable[[], str | None]) -> list[str]:
+    """Like `together`, but return the text of every rank. It is cut after 4 KiB."""
     if distributed.ddp_prevent_block():
-        return action() or ""
+        return [action() or ""]
     group = _group()
     earlier_error = sys.exc_info()[1]
     try:
@@ -61,7 +79,39 @@ def together(action: Callable[[], str | None]) -> str:
     for rank, message in enumerate(messages):
         if message.startswith(_FAILED):
             raise CheckpointError(f"Rank {rank} failed with {message[1:].decode(errors='replace')}")
-    return os.fsdecode(messages[0][1:])
+    return [os.fsdecode(message[1:]) for message in messages]
+
+
+def exchange(value: T) -> list[T]:
+    """Return the `value` of every rank."""
+    if not can_talk():
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value, group=_group())
+    return values
+
+
+def gather(value: T) -> list[T]:
+    """Return the `value` of every rank on rank 0, and nothing on the others."""
+    if not can_talk():
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size() if dist.get_rank() == 0 else []
+    dist.gather_object(value, values or None, group=_group())
+    return values
+
+
+def on_any(*flags: bool) -> list[bool]:
+    """Return for each flag whether any rank has set it. This is cheap enough for every batch."""
+    if not can_talk():
+        return list(flags)
+    group = _group()
+    votes = _sendable(torch.tensor(flags, dtype=torch.int32, device="cpu"), group)
+    dist.all_reduce(votes, dist.ReduceOp.MAX, group=group)
+    return list(map(bool, votes.tolist()))
+
+
+def _sendable(tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    return tensor.to(torch.accelerator.current_accelerator()) if group is None else tensor
 
 
 def _group() -> Any:
@@ -79,9 +129,7 @@ def _group() -> Any:
 
 def _announce(group: Any, message: bytes) -> tuple[list[torch.Tensor], Any]:
     padded = bytearray(message[:_MESSAGE_SIZE].ljust(_MESSAGE_SIZE, b"\0"))
-    sent = torch.frombuffer(padded, dtype=torch.uint8)
-    if group is None:
-        sent = sent.to(torch.accelerator.current_accelerator())
+    sent = _sendable(torch.frombuffer(padded, dtype=torch.uint8), group)
     received = [torch.empty_like(sent) for _ in range(dist.get_world_size())]
     return received, dist.all_gather(received, sent, group=group, async_op=True)
 

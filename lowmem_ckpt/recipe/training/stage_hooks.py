@@ -1,0 +1,88 @@
+"""A restart calls `on_stage_start` a second time, and may leave out `on_stage_end`."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from speechbrain.nnet import schedulers
+
+from lowmem_ckpt.recipe.training import plain
+
+_KEPT_BY_SPEECHBRAIN = {"step", "avg_train_loss", "optimizer_step"}
+
+
+def hold_schedules(recoverables: Iterable[Any]) -> Callable[[], None]:
+    """Return a function that puts learning rates and schedulers back as they are now."""
+    holders: list[dict[str, Any]] = []
+    for obj in recoverables:
+        if isinstance(obj, torch.optim.Optimizer):
+            holders += obj.param_groups
+        elif _is_scheduler(obj):
+            holders.append(vars(obj))
+    held = [
+        {k: _copied(v) for k, v in holder.items() if k not in ("params", "param_names")}
+        for holder in holders
+    ]
+
+    def put_back() -> None:
+        for holder, values in zip(holders, held, strict=True):
+            holder.update(values)
+
+    return put_back
+
+
+def _is_scheduler(obj: object) -> bool:
+    is_speechbrains = any(cls.__module__ == schedulers.__name__ for cls in type(obj).__mro__)
+    return is_speechbrains or isinstance(obj, torch.optim.lr_scheduler.LRScheduler)
+
+
+def _copied(value: Any) -> Any:
+    return copy.copy(value) if type(value) in (list, dict) else value
+
+
+class Handover:
+    """The attributes that `on_stage_end` sets after training, such as `train_stats`.
+
+    Recipes read them after validation, so a run that resumes with validation needs them.
+    """
+
+    def __init__(self, brain: Any) -> None:
+        self._attributes = vars(brain)
+        self._names: set[str] = set()
+        self._before: dict[str, tuple[Any, list[Any]]] | None = None
+
+    def watch(self) -> None:
+        self._before = {name: (v, _items(v)) for name, v in self._attributes.items()}
+
+    def stop_watching(self) -> None:
+        self._note_changes()
+        self._before = None
+
+    def values(self) -> dict[str, Any]:
+        """Raise `NotPlainError`, with the attribute's name, for what cannot be stored."""
+        self._note_changes()
+        values = {}
+        for name in sorted(self._names.intersection(self._attributes)):
+            try:
+                values[name] = plain.copy_of(self._attributes[name])
+            except plain.NotPlainError as error:
+                raise plain.NotPlainError(f"self.{name}, which holds a {error}") from None
+        return values
+
+    def restore(self, values: dict[str, Any]) -> None:
+        self._names.update(values)
+        self._attributes.update(values)
+
+    def _note_changes(self) -> None:
+        if self._before is None:
+            return
+        for name in self._attributes.keys() - _KEPT_BY_SPEECHBRAIN:
+            value = self._attributes[name]
+            old, old_items = self._before.get(name, (self, []))
+            if old is not value or list(map(id, old_items)) != list(map(id, _items(value))):
+                self._names.add(name)
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value.values()) if type(value) is dict else value[:] if type(value) is list else []
