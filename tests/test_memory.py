@@ -119,6 +119,7 @@ def test_nothing_lingers_even_without_the_garbage_collector(tmp_path, is_damaged
     if is_damaged:
         flip_bit(path, record_start(path, "data/1"))
     checkpointer = Checkpointer(tmp_path, {"model": model.double(), "optimizer": optimizer})
+    checkpointer.list_checkpoints()  # Its own few attributes are made on first use.
     threads, failed = threading.active_count(), False
     gc.collect()
     gc.disable()

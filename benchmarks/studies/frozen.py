@@ -74,7 +74,7 @@ def _verdict(tune: str, frozen: str | None, result: _Result) -> Verdict:
     return Verdict("frozen", target, MET if is_met else MISSED, figures)
 
 
-def _measure(tune: str, frozen: str | None, folder: Path) -> _Result:
+def _measure(tune: str, frozen: Any, folder: Path) -> _Result:
     from speechbrain.utils.checkpoints import Checkpointer
 
     hparams = _load_recipe(tune, folder)

@@ -74,16 +74,15 @@ def test_every_kind_of_loadable_ends_as_with_speechbrain(tmp_path):
     normalizer(torch.randn(2, 5, 3), torch.ones(2))
     next(counter)
     labels.update_from_iterable("abc")
-    old = dict(model=model, optimizer=optimizer, norm=normalizer, counter=counter, labels=labels)
+    old = {"model": model, "optimizer": optimizer, "norm": normalizer}
+    old |= {"counter": counter, "labels": labels}
     folder = save(tmp_path / "save", **old).path
     results = []
     for number, kind in enumerate((Pretrainer, parameter_transfer.Pretrainer)):
         model, optimizer = trained(seed=1)
         seen = []
-        new = dict(
-            model=model, optimizer=optimizer, norm=InputNormalization(), counter=EpochCounter(9),
-            labels=CategoricalEncoder(), off=net(), custom=seen,
-        )  # fmt: skip
+        new = {"model": model, "optimizer": optimizer, "norm": InputNormalization(), "off": net()}
+        new |= {"counter": EpochCounter(9), "labels": CategoricalEncoder(), "custom": seen}
         pretrainer = kind(
             tmp_path / str(number),
             new,
