@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python recipes/demo/run.py
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
