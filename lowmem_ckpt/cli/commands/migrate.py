@@ -1,0 +1,101 @@
+"""Rewrite SpeechBrain 0.5 recipes to use lowmem_ckpt, without `device`.
+
+It prints a diff, and changes nothing without --write. What it leaves to you is listed by
+file and line: an `error` is a file that cannot be read or written, a `todo` needs your
+edit, and a `note` may need one. The exit status is 1 after an error, and with --check
+also while a rewrite or a todo is left.
+"""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lowmem_ckpt.cli.output import FINDING, OK, UsageError, one_line
+
+if TYPE_CHECKING:
+    from lowmem_ckpt.migrate.rewriting import Result
+
+EXAMPLE = "lowmem-ckpt migrate --write train.py hparams/"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="+", metavar="PATH", help="a folder, or a Python or YAML file"
+    )
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--write", action="store_true", help="change the files")
+    mode.add_argument("--check", action="store_true", help="exit with 1 if anything is left to do")
+    parser.add_argument(
+        "--exclude",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="skip files and folders such as 'results' or 'old/*.py'; may be repeated",
+    )
+    parser.add_argument("--json", action="store_true", help="print diffs and findings as JSON")
+
+
+def run(options: argparse.Namespace) -> int:
+    from lowmem_ckpt.migrate.files import is_supported
+    from lowmem_ckpt.migrate.rewriting import migrate
+
+    paths = [Path(name) for name in options.paths]
+    for name, path in zip(options.paths, paths, strict=True):
+        # An empty name, as from an unset variable, would mean this folder.
+        if not name or not path.exists():
+            raise UsageError(f"there is no file or folder '{name}'")
+        if not path.is_dir() and not is_supported(path):
+            raise UsageError(f"{name} is neither a Python nor a YAML file")
+    results = []
+    for result in migrate(paths, options.exclude, write=options.write):
+        results.append(result)
+        if not options.json:
+            _show(result, options)
+    kinds = Counter(finding.kind for result in results for finding in result.findings)
+    changed = sum(result.is_written if options.write else bool(result.diff) for result in results)
+    if options.json:
+        print(json.dumps([_as_json(r) for r in results if r.diff or r.findings], indent=2))
+    else:
+        summary = [f"{_count(changed, 'file')} {'rewritten' if options.write else 'to rewrite'}"]
+        summary += [_count(count, kind) for kind, count in sorted(kinds.items())]
+        hint = " Apply the changes with --write." if changed and not options.write else ""
+        print(f"{', '.join(summary)}.{hint}", file=sys.stderr)
+    return FINDING if kinds["error"] or (options.check and (changed or kinds["todo"])) else OK
+
+
+def _show(result: "Result", options: argparse.Namespace) -> None:
+    if result.is_written or (result.diff and options.check):
+        print(one_line(f"{'rewrote' if result.is_written else 'would rewrite'} {result.path}"))
+    elif result.diff and not options.write:
+        _print_diff(result.diff)
+    sys.stdout.flush()
+    for finding in result.findings:
+        place = f"{result.path}:{finding.line}" if finding.line else result.path
+        print(one_line(f"{place}: {finding.kind}: {finding.message}"), file=sys.stderr)
+
+
+def _print_diff(diff: bytes) -> None:
+    """A pipe gets the exact bytes, to apply them. A terminal gets no control codes."""
+    if hasattr(sys.stdout, "buffer") and not sys.stdout.isatty():
+        sys.stdout.buffer.write(diff)
+        return
+    for line in diff.splitlines():
+        text = line.decode(errors="backslashreplace")
+        print("".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in text))
+
+
+def _as_json(result: "Result") -> dict[str, object]:
+    return {
+        "path": str(result.path),
+        "diff": result.diff.decode(errors="backslashreplace"),
+        "written": result.is_written,
+        "findings": [dataclasses.asdict(finding) for finding in result.findings],
+    }
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

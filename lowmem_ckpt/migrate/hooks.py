@@ -1,0 +1,268 @@
+"""Takes the `device` parameter from hooks and overrides, or makes it optional if it is needed."""
+
+from dataclasses import dataclass
+
+import libcst as cst
+
+from lowmem_ckpt.migrate.calls import callee_of, derives_from_ours, has_effects
+from lowmem_ckpt.migrate.hook_search import exported_hooks, registered_hooks
+from lowmem_ckpt.migrate.names import HOOK_METHODS, LOAD_HOOK, METHODS
+from lowmem_ckpt.migrate.syntax import (
+    Function,
+    Source,
+    argument,
+    is_name,
+    is_super,
+    last_name,
+    positional,
+)
+
+
+@dataclass(frozen=True)
+class Taker:
+    """A function that takes a device."""
+
+    function: Function
+    parameter: cst.Param
+
+    @property
+    def name(self) -> str:
+        return self.function.name.value if isinstance(self.function, cst.FunctionDef) else "lambda"
+
+    @property
+    def position(self) -> int | None:
+        ordered = _ordered(self.function)
+        return ordered.index(self.parameter) if self.parameter in ordered else None
+
+    @property
+    def later(self) -> list[cst.Param]:
+        """The positional parameters after the device."""
+        return [] if self.position is None else _ordered(self.function)[self.position + 1 :]
+
+
+def _ordered(function: Function) -> list[cst.Param]:
+    return [*function.params.posonly_params, *function.params.params]
+
+
+def own_methods(source: Source) -> set[str]:
+    """The names of SpeechBrain's methods under which this file uses a device itself."""
+    names = set()
+    for taker, is_override in _named_like_methods(source):
+        if not is_override or any(_is_needed(source, use) for use in _uses(source, taker)):
+            names.add(taker.name)
+    return names
+
+
+def rewrite_hooks(source: Source) -> None:
+    """This follows the calls: what is left of `device` in a body shows whether it is needed."""
+    takers = _takers(registered_hooks(source))
+    # In order of definition, so that a base class is settled before its subclasses.
+    kept: list[Taker] = []
+    for taker in sorted(takers, key=lambda taker: source.line(taker.function)):
+        _remove_forwarding(source, taker, kept)
+        if _is_used(source, taker):
+            kept.append(taker)
+    for taker in takers:
+        _rewrite_parameter(source, taker)
+    for taker, is_override in _named_like_methods(source):
+        if is_override:
+            _rewrite_parameter(source, taker)
+        elif taker.name != "load_checkpoint" and not taker.parameter.default:
+            message = f"other files' calls of {taker.name} lose their device: give it a default"
+            source.report(taker.parameter, "note", message)
+    hooks = [taker.function for taker in takers]
+    for taker in _takers({f: LOAD_HOOK for f in exported_hooks(source) if f not in hooks}):
+        _make_optional(source, taker)
+    _report_direct_calls(source, {taker.name for taker in takers})
+
+
+def _takers(functions: dict[Function, int]) -> list[Taker]:
+    takers = []
+    for function, position in functions.items():
+        ordered = _ordered(function)
+        later = [*ordered[position:], *function.params.kwonly_params]
+        named = [parameter for parameter in later if parameter.name.value == "device"]
+        # A load hook got it by position, and so under any name.
+        if not named and position == LOAD_HOOK == len(ordered) - 1 and not ordered[-1].default:
+            named = [ordered[-1]]
+        takers += [Taker(function, parameter) for parameter in named]
+    return takers
+
+
+def _named_like_methods(source: Source) -> list[tuple[Taker, bool]]:
+    """Each with whether it overrides SpeechBrain's."""
+    found = []
+    for function in source.all(cst.FunctionDef):
+        name, owner = function.name.value, source.class_of(function)
+        if name in METHODS and owner:
+            derives = derives_from_ours(source, owner)
+            is_override = name != "load_checkpoint" if derives is None else derives
+            found += [(taker, is_override) for taker in _takers({function: 1})]
+    return found
+
+
+def _uses(source: Source, taker: Taker) -> list[cst.Name]:
+    return source.uses(taker.parameter.name.value, taker.parameter)
+
+
+def _deletion(source: Source, use: cst.Name) -> cst.BaseSmallStatement | None:
+    """The `del device` or `_ = device` that a use belongs to."""
+    parent = source.parent(use)
+    if isinstance(parent, cst.Assign) and all(is_name(t.target, "_") for t in parent.targets):
+        return parent
+    if isinstance(parent, cst.Element):
+        parent = source.parent(source.parent(parent))
+    return parent if isinstance(parent, cst.Del) else None
+
+
+def _is_needed(source: Source, use: cst.Name) -> bool:
+    """Whether a use will be left once the calls are rewritten."""
+    for outer in source.ancestors(use):
+        call = source.parent(outer)
+        if isinstance(outer, cst.Arg) and isinstance(call, cst.Call):
+            callee = callee_of(source, call.func, set())
+            if callee and callee.is_certain and outer is argument(call, "device", callee.position):
+                return has_effects(outer.value)
+    return not _deletion(source, use)
+
+
+def _live_uses(source: Source, taker: Taker) -> list[cst.Name]:
+    return [
+        use
+        for use in _uses(source, taker)
+        if not _deletion(source, use) and not source.edits.is_deleted(source.span(use)[0])
+    ]
+
+
+def _is_used(source: Source, taker: Taker) -> bool:
+    return bool(_live_uses(source, taker)) or any(
+        last_name(call.func) in ("locals", "vars")
+        and not call.args
+        and source.is_inside(call, taker.function)
+        for call in source.all(cst.Call)
+    )
+
+
+def _device_argument(source: Source, call: cst.Call, taker: Taker) -> cst.Arg | None:
+    """What a call of a function of the same name passes for the device."""
+    if last_name(call.func) != taker.name:
+        return None
+    is_bound = isinstance(call.func, cst.Attribute) and bool(source.class_of(taker.function))
+    if is_bound and positional(call) and is_name(positional(call)[0].value, "self"):
+        is_bound = False
+    position = None if taker.position is None else taker.position - is_bound
+    return argument(call, taker.parameter.name.value, position)
+
+
+def _may_be_passed(source: Source, taker: Taker) -> bool:
+    """Whether a call in this file may still pass a device, or rely on its place."""
+    for call in source.all(cst.Call):
+        arg = _device_argument(source, call, taker)
+        if arg and not source.edits.is_deleted(source.span(arg)[0]):
+            return True
+        is_handed_on = any(last_name(arg.value) == taker.name for arg in call.args)
+        is_rewritten = taker.name in METHODS
+        if is_handed_on and not is_rewritten and last_name(call.func) in ("partial", "run_on_main"):
+            return True
+    return bool(taker.later) or any(
+        last_name(assignment.value) == taker.name
+        and isinstance(assignment.targets[0].target, cst.Name)
+        for assignment in source.all(cst.Assign)
+    )
+
+
+def _remove_forwarding(source: Source, taker: Taker, kept: list[Taker]) -> None:
+    """A base class's hook has lost its device too, unless it is known to use it."""
+    owner = source.class_of(taker.function)
+    if not owner:
+        return
+    bases = source.lineage(owner)[1:]
+    if any(k.name == taker.name and source.class_of(k.function) in bases for k in kept):
+        return
+    for call in source.all(cst.Call):
+        if not isinstance(call.func, cst.Attribute) or not source.is_inside(call, taker.function):
+            continue
+        is_base = any(call.func.value.deep_equals(base.value) for base in owner.bases)
+        if not is_base and not is_super(call.func.value):
+            continue
+        arg = _device_argument(source, call, taker)
+        if not arg and last_name(call.func) in HOOK_METHODS:
+            name = taker.parameter.name.value
+            arg = next((arg for arg in call.args if is_name(arg.value, name)), None)
+        if arg and (arg.keyword or arg is positional(call)[-1]) and not has_effects(arg.value):
+            source.remove_items(call.args, [arg])
+
+
+def _rewrite_parameter(source: Source, taker: Taker) -> None:
+    if _may_be_passed(source, taker) or _is_used(source, taker):
+        _make_optional(source, taker)
+        return
+    parameters = taker.function.params
+    items = [
+        item
+        for item in (
+            *parameters.posonly_params,
+            parameters.posonly_ind,
+            *parameters.params,
+            parameters.star_arg,
+            *parameters.kwonly_params,
+            parameters.star_kwarg,
+        )
+        if isinstance(item, cst.CSTNode)
+    ]
+    removed: list[cst.CSTNode] = [taker.parameter]
+    if isinstance(parameters.star_arg, cst.ParamStar) and [*parameters.kwonly_params] == removed:
+        removed.append(parameters.star_arg)
+    source.remove_items(items, removed)
+    for use in _uses(source, taker):
+        if statement := _deletion(source, use):
+            element = source.parent(use)
+            targets = getattr(source.parent(element), "elements", ())
+            if isinstance(element, cst.Element) and len(targets) > 1:
+                spans = [source.span(target) for target in targets]
+                source.edits.remove_items(spans, [targets.index(element)])
+            else:
+                source.remove_statements([statement])
+
+
+def _make_optional(source: Source, taker: Taker) -> None:
+    parameter, name = taker.parameter, taker.parameter.name.value
+    uses = _live_uses(source, taker)
+    needs_object = any(isinstance(source.parent(use), cst.Attribute) for use in uses)
+    takers = (source.call_taking(use) for use in uses)
+    fails_on_none = needs_object or any(c and last_name(c.func) == "device" for c in takers)
+    if parameter.default and not (is_name(parameter.default, "None") and fails_on_none):
+        if uses and is_name(parameter.default, "None"):
+            source.report(parameter, "note", f"{taker.name} uses `{name}`, which is now None")
+        return
+    has_torch = any(isinstance(b, cst.Import) for b in source.bindings("torch", taker.function))
+    if any(not other.default for other in taker.later) or (needs_object and not has_torch):
+        source.report(parameter, "todo", f"give `{name}` a default: {taker.name} is not passed one")
+        return
+    default = 'torch.device("cpu")' if needs_object else '"cpu"'
+    if parameter.default:
+        source.edits.replace(source.span(parameter.default), default)
+    else:
+        equals = " = " if parameter.annotation else "="
+        source.edits.insert(source.span(parameter)[1], equals + default)
+    if uses:
+        message = f"{taker.name} uses `{name}`, which is now the CPU: move what must be elsewhere"
+        source.report(parameter, "note", message)
+
+
+def _report_direct_calls(source: Source, own_hooks: set[str]) -> None:
+    """Such as `normalizer._load(path, end_of_epoch=False, device=device)`."""
+    for call in source.all(cst.Call):
+        name = last_name(call.func)
+        if name not in HOOK_METHODS or not isinstance(call.func, cst.Attribute):
+            continue
+        if name in own_hooks and is_super(call.func.value):
+            continue
+        arg = argument(call, "device", 2)
+        is_hook = name != "load" or argument(call, "end_of_epoch", 1)
+        if not (arg and is_hook and "device" in source.code(arg)):
+            continue
+        if not is_name(call.func.value, "self") and not source.edits.is_deleted(
+            source.span(arg)[0]
+        ):
+            source.report(arg, "note", f"if {name} is a checkpoint hook, delete the device")

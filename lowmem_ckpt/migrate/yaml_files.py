@@ -1,0 +1,187 @@
+"""Rewrites one HyperPyYAML file. It is parsed only: nothing is constructed or included."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import yaml
+
+from lowmem_ckpt.migrate.edits import Edits, Span
+from lowmem_ckpt.migrate.findings import UnreadableError
+from lowmem_ckpt.migrate.moved import advice
+from lowmem_ckpt.migrate.names import (
+    AVERAGE_ON_CPU,
+    FUNCTIONS,
+    HOOK_TABLES,
+    METHODS,
+    PACKAGE,
+    REPLACED,
+    public_name,
+)
+
+_TAG = re.compile(r"!(?:new|name|apply|applyref|module):([\w.]+)")
+_UTF_16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+# Bytes of other encodings, and what only some parsers take for a line end.
+_UNPARSABLE = re.compile("[\x7f-\x9f\u2028\u2029\udc80-\udcff]")
+
+
+@dataclass
+class _Node:
+    event: yaml.NodeEvent
+    start: int
+    end: int
+    children: list["_Node"] = field(default_factory=list)
+
+    @property
+    def tag(self) -> str:
+        return getattr(self.event, "tag", None) or ""
+
+    @property
+    def target(self) -> str:
+        """The Python name in its tag."""
+        match = _TAG.match(self.tag)
+        return match[1] if match else ""
+
+    @property
+    def text(self) -> str | None:
+        return getattr(self.event, "value", None)
+
+    def pairs(self) -> list[tuple["_Node", "_Node"]]:
+        is_mapping = isinstance(self.event, yaml.MappingStartEvent)
+        return list(zip(self.children[::2], self.children[1::2], strict=True)) if is_mapping else []
+
+
+def decode(data: bytes) -> tuple[str, str]:
+    """Bytes that are not UTF-8, such as accents in a Windows code page, pass through unchanged."""
+    encoding = _UTF_16.get(data[:2], "utf-8")
+    try:
+        return data.decode(encoding, "surrogateescape"), encoding
+    except UnicodeDecodeError as error:
+        raise UnreadableError(1, f"cannot decode: {error}") from None
+
+
+def rewrite(text: str) -> Edits:
+    edits = Edits(text)
+    parsable = _UNPARSABLE.sub("x", text).replace("\t", " ")
+    if "speechbrain" not in text and PACKAGE not in text and _parses_quickly(parsable):
+        return edits
+    try:
+        nodes = list(_nodes(parsable))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UnreadableError(
+            min(line, len(edits.lines)), f"cannot parse: {error.problem}"
+        ) from None
+    except yaml.reader.ReaderError as error:
+        raise UnreadableError(
+            edits.line_of(error.position), f"cannot parse: {error.reason}"
+        ) from None
+    for node in nodes:
+        if node.target:
+            _rewrite_tagged(edits, node)
+    return edits
+
+
+def _parses_quickly(text: str) -> bool:
+    """The C parser is quick, but its offsets and its idea of a tag differ from HyperPyYAML's."""
+    try:
+        for _ in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            pass
+    except yaml.YAMLError:
+        return False
+    return True
+
+
+def _nodes(text: str) -> Iterator[_Node]:
+    """PyYAML's own tree would refuse an anchor that is set twice, which HyperPyYAML takes."""
+    open_nodes: list[_Node] = []
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionEndEvent):
+            node = open_nodes.pop()
+            node.end = event.end_mark.index  # type: ignore[union-attr]
+            yield node
+        elif isinstance(event, yaml.NodeEvent):
+            node = _Node(event, event.start_mark.index, event.end_mark.index)  # type: ignore[union-attr]
+            if open_nodes:
+                open_nodes[-1].children.append(node)
+            if isinstance(event, yaml.CollectionStartEvent):
+                open_nodes.append(node)
+            else:
+                yield node
+
+
+def _rewrite_tagged(edits: Edits, node: _Node) -> None:
+    owner, _, method = node.target.rpartition(".")
+    old = node.target if public_name(node.target) and method not in METHODS else owner
+    # An anchor and a comment can come before the tag.
+    before_tag = re.compile(r"(?:&\S+(?:\s+#.*)*\s+)?").match(edits.text, node.start)
+    start = edits.text.find(node.target, before_tag.end() if before_tag else node.start)
+    if start < 0:
+        return
+    if old in REPLACED:
+        edits.replace((start, start + len(old)), f"{PACKAGE}.{REPLACED[old]}")
+    if message := advice(node.target):
+        edits.report(start, "note", message)
+    name = public_name(old)
+    if name in FUNCTIONS:
+        _remove_device(edits, node, name, FUNCTIONS[name])
+    elif name and old == owner and method in METHODS:
+        _remove_device(edits, node, method, METHODS[method] + 1)
+    elif name in ("Checkpointer", "Pretrainer"):
+        _check_constructor(edits, node, name)
+
+
+def _check_constructor(edits: Edits, node: _Node, name: str) -> None:
+    for key, value in node.pairs():
+        if key.text == "device":
+            edits.report(key.start, "todo", f"{name} has never taken `device`: delete it")
+        for _, hook in value.pairs() if key.text in HOOK_TABLES else ():
+            if hook.target.partition(".")[0] not in ("", "speechbrain", PACKAGE):
+                edits.report(
+                    hook.start, "note", f"check that the hook {hook.target} needs no `device`"
+                )
+
+
+def _remove_device(edits: Edits, node: _Node, name: str, position: int) -> None:
+    pairs = node.pairs()
+    if {key.text for key, _ in pairs} == {"_args", "_kwargs"}:
+        for _, packed in pairs:
+            _remove_device(edits, packed, name, position)
+        return
+    items = pairs or [(child, child) for child in node.children]
+    spans = [(key.start, value.end) for key, value in items]
+    for index, (key, value) in enumerate(items):
+        if not (key.text == "device" if pairs else index == position):
+            continue
+        if not _is_simple(value) or not _remove_entry(edits, node, spans, index):
+            edits.report(key.start, "todo", f"delete the device from {name}; more may depend on it")
+        elif name == "average_checkpoints" and value.text not in ("cpu", "null", "~", ""):
+            edits.report(node.start, "note", AVERAGE_ON_CPU)
+
+
+def _is_simple(value: _Node) -> bool:
+    """Neither an anchor that others refer to, nor a call with effects of its own."""
+    if isinstance(value.event, yaml.AliasEvent):
+        return True
+    if value.event.anchor or getattr(value.event, "style", None) in ("|", ">"):
+        return False
+    if value.target == "torch.device":
+        is_flow = getattr(value.event, "flow_style", False)
+        return bool(is_flow) and all(map(_is_simple, value.children))
+    return not value.target and isinstance(value.event, yaml.ScalarEvent)
+
+
+def _remove_entry(edits: Edits, node: _Node, spans: list[Span], index: int) -> bool:
+    start, end = spans[index]
+    if "#" in edits.text[start:end]:
+        return False
+    if getattr(node.event, "flow_style", False):
+        edits.remove_items(spans, [index])
+        return True
+    before = edits.text[edits.line_starts[edits.line_of(start) - 1] : start]
+    # Only a tag makes an empty node stand for no arguments.
+    if before.strip() != ("" if node.pairs() else "-") or not (node.tag or len(spans) > 1):
+        return False
+    edits.remove_items([(start - len(before.lstrip()), end)], [0])
+    return True

@@ -1,0 +1,168 @@
+"""`device` goes from SpeechBrain's calls, and from no others."""
+
+import ast
+import random
+
+import pytest
+
+CASES = {
+    "keyword and position": """
+        - hparams["pretrainer"].load_collected(device=run_opts["device"])
+        + hparams["pretrainer"].load_collected()
+        - make().load_collected(f"cuda:{rank}")
+        + make().load_collected()
+        - c.recover_if_possible(None, None, "WER", None, torch.device(self.device))
+        + c.recover_if_possible(None, None, "WER", None)
+        - c.recover_if_possible(device=(a if b else "cpu"), min_key=("é"))
+        + c.recover_if_possible(min_key=("é"))
+        - getattr(p, "load_collected")(next(model.parameters()).device)
+        + getattr(p, "load_collected")()
+        c.recover_if_possible(None, None, "WER", predicate)
+    """,
+    "functions": """
+        from lowmem_ckpt import Checkpointer, average_checkpoints, torch_recovery as recover
+        - from speechbrain.utils.checkpoints import torch_parameter_transfer
+        + from lowmem_ckpt import torch_parameter_transfer
+        - recover(model, path, True, device)
+        + recover(model, path, True)
+        transfer = torch_parameter_transfer
+        - transfer(model, path, device)
+        + transfer(model, path)
+        - average_checkpoints(found, "model", load, mean, "cpu")
+        + average_checkpoints(found, "model", load, mean)
+        - Checkpointer.load_checkpoint(c, found, device)
+        + Checkpointer.load_checkpoint(c, found)
+        Checkpointer.load_checkpoint(c, found)
+    """,
+    "other uses": """
+        from fairseq import average_checkpoints
+        average_checkpoints(paths, device=device)
+        load_checkpoint(path, device=device)
+        torch.zeros(2, device=device).to(device)
+        c.recover_if_possible(ckpt_predicate=made(device=device))
+        class Mine:
+            def load_checkpoint(self, path, device):
+                self.load_checkpoint(path, device)
+        Mine().load_checkpoint(path, device=device)
+    """,
+    "load_checkpoint is a common name": """
+        import lowmem_ckpt
+        - self.checkpointer.load_checkpoint(found, device)
+        + self.checkpointer.load_checkpoint(found)
+        saver = hparams["checkpointer"]
+        - saver.load_checkpoint(found, device=device)
+        + saver.load_checkpoint(found)
+        def f(c: lowmem_ckpt.Checkpointer, engine):
+        -     c.load_checkpoint(found, device)
+        +     c.load_checkpoint(found)
+            engine.load_checkpoint(found, device=device) <- note: if this is SpeechBrain's
+            engine.load_checkpoint(folder, tag)
+    """,
+    "comments": """
+        c.recover_if_possible(
+            # above
+        -     device=device,  # beside
+        +     # beside
+            min_key="WER",  # kept
+        )
+        c.recover_if_possible(
+            min_key="WER",  # kept
+        -     device=device
+        )
+        p.load_collected(  # (
+        -     device=torch.device(  # inside
+        -         name
+        -     )
+        +     # inside
+        )
+        - p.load_collected(
+        -     device=device,
+        - )  # after
+        + p.load_collected()  # after
+    """,
+    "unpacking": """
+        - c.recover_if_possible(*args, device=device, **options)
+        + c.recover_if_possible(*args, **options)
+        - c.recover_if_possible(**{"device": d, "min_key": k})
+        + c.recover_if_possible(**{"min_key": k})
+        - c.recover_if_possible(key, **dict(device=d))
+        + c.recover_if_possible(key)
+        c.recover_if_possible(*args) <- note: `args`
+        c.recover_if_possible(**options) <- note: `options`
+        where = {"device": d}
+        p.load_collected(**where) <- todo: `where` holds
+    """,
+    "handed on": """
+        - run_on_main(p.load_collected, kwargs={"device": device})
+        + run_on_main(p.load_collected)
+        - run_on_main(p.load_collected, [device], None, after)
+        + run_on_main(p.load_collected, [], None, after)
+        - run_on_main(checkpointer.load_checkpoint, args=(found, device))
+        + run_on_main(checkpointer.load_checkpoint, args=(found,))
+        - run_on_main(f, kwargs={"device": d}, post_func=p.load_collected, post_args=[d])
+        + run_on_main(f, kwargs={"device": d}, post_func=p.load_collected)
+        - functools.partial(c.recover_if_possible, min_key="WER", device=device)
+        + functools.partial(c.recover_if_possible, min_key="WER")
+        run_on_main(p.load_collected, kwargs=options) <- note: `options`
+        pool.submit(p.load_collected, device=device) <- note: passes a device on
+    """,
+    "side effects": """
+        p.load_collected(device=claim_gpu()) <- todo: side effects
+        p.load_collected(device=(device := "cpu")) <- todo: side effects
+        p.load_collected(device=options.pop("device")) <- todo: side effects
+        p.load_collected(next(devices)) <- todo: side effects
+    """,
+    "the average was on the device": """
+        from lowmem_ckpt import average_checkpoints
+        def loaded():
+        -     state = average_checkpoints(found, "model", device=device)
+        +     state = average_checkpoints(found, "model")
+            model.load_state_dict(state)
+        def used():
+        -     state = average_checkpoints(found, "model", device=device)
+        +     state = average_checkpoints(found, "model") <- note: now on the CPU
+            return state["w"] @ inputs
+    """,
+    "a hook that is called directly": """
+        norm._load(path, end_of_epoch=False, device=device) <- note: checkpoint hook
+        clip.load("ViT", device=device)
+    """,
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(check, name):
+    check(CASES[name])
+
+
+def test_random_layouts_lose_the_argument_and_nothing_else(rewrite):
+    rng = random.Random(0)
+    comments = []
+
+    def gap():
+        kind = rng.choice(["", "", " ", "\t", "\n", "\n    ", "\r\n  ", " \\\n ", "#", "#"])
+        if kind != "#":
+            return kind
+        comments.append(f"# {len(comments)}, é{rng.choice('(,)')}")
+        return f"{rng.choice(['', '  '])}{comments[-1]}\n{rng.choice(['', '    '])}"
+
+    text, expected = "", ""
+    for _ in range(120):
+        others = rng.sample(
+            ['min_key="#"', "max_key=(k)", "importance_key=f(1, 2)"], rng.randint(0, 3)
+        )
+        arguments = list(others)
+        device = f"device{gap()}={gap()}{rng.choice(['d', '(d)', 'str(@d@)', '(@d@)'])}"
+        while "@" in device:
+            device = device.replace("@", gap(), 1)
+        arguments.insert(rng.randint(0, len(others)), device)
+        listed = ",".join(gap() + argument + gap() for argument in arguments)
+        comma, after = rng.choice(["", ",", ", "]), rng.choice(["", ";x"])
+        text += f"c.recover_if_possible({listed}{comma}){after}\n"
+        expected += f"c.recover_if_possible({','.join(others)}){after}\n"
+    new, findings = rewrite(text.encode())
+    assert not findings
+    assert ast.dump(ast.parse(new)) == ast.dump(ast.parse(expected))
+    assert [
+        comment for comment in comments if comment in text and comment not in new.decode()
+    ] == []

@@ -1,0 +1,224 @@
+"""Hooks and overrides lose `device`, or keep working with it."""
+
+import pytest
+
+IMPORTS = """
+        from lowmem_ckpt import Checkpointer, Pretrainer, torch_recovery
+        from lowmem_ckpt import mark_as_loader, mark_as_transfer"""
+
+CASES = {
+    "unused": """
+        class A:
+            @mark_as_loader
+        -     def load(self, path, end_of_epoch=False, device=(None)):
+        +     def load(self, path, end_of_epoch=False):
+                self.device = read(path, device=1)
+            @mark_as_transfer
+            def transfer(
+                self,
+                path: str,
+        -         device: "str | None" = None,
+            ): ...
+            @mark_as_transfer
+        -     def keyword(self, path, *, device): ...
+        +     def keyword(self, path): ...
+            @mark_as_loader
+        -     def renamed(self, path, _, __: str): ...
+        +     def renamed(self, path, _): ...
+            @mark_as_loader
+            def current(self, path, end_of_epoch, strict=True): ...
+            def no_hook(self, path, end_of_epoch, device): ...
+    """,
+    "del": """
+        @mark_as_loader
+        - def a(self, path, end, device):
+        + def a(self, path, end):
+        -     del device  # Unused
+        +     # Unused
+            del end
+        @mark_as_loader
+        - def b(self, path, end, device):
+        + def b(self, path, end):
+        -     del end, device
+        +     del end
+        @mark_as_loader
+        - def c(self, path, end, device):
+        + def c(self, path, end):
+        -     del (device, end,)
+        +     del (end,)
+        @mark_as_loader
+        - def d(self, path, end, device):
+        + def d(self, path, end):
+        -     del end; del device
+        +     del end
+        @mark_as_loader
+        - def e(self, path, end, device):
+        + def e(self, path, end):
+        -     del device  # nothing to load
+        +     pass  # nothing to load
+        @mark_as_loader
+        - def f(self, path, end, device): _ = device
+        + def f(self, path, end): pass
+        @mark_as_loader
+        - def g(self, path, end, device):
+        + def g(self, path, end):
+        -     del device; del end
+        +     del end
+            return lambda device: device
+    """,
+    "used": """
+        import torch
+        @mark_as_loader
+        - def a(self, path, end, device):
+        + def a(self, path, end, device="cpu"): <- note: now the CPU
+            self.x = torch.load(path, map_location=device)
+            del device
+        @mark_as_transfer
+        - def b(self, path, device: str):
+        + def b(self, path, device: str = "cpu"): <- note: now the CPU
+            return lambda: f"{device}"
+        @mark_as_loader
+        def c(self, path, end, device=None): <- note: now None
+            self.x = torch.load(path, map_location=device)
+        @mark_as_loader
+        - def d(self, path, end, device=None):
+        + def d(self, path, end, device="cpu"): <- note: now the CPU
+            self.device = torch.device(device)
+        @mark_as_loader
+        - def e(self, path, end, device):
+        + def e(self, path, end, device=torch.device("cpu")): <- note: now the CPU
+            self.on_gpu = device.type == "cuda"
+        @mark_as_loader
+        - def f(self, path, end, device):
+        + def f(self, path, end, device="cpu"):
+            read(**locals())
+        @mark_as_loader
+        def g(self, path, end, device, more): <- todo: a default
+            return device
+    """,
+    "forwarded": """
+        class A(Scheduler):
+            @mark_as_loader
+        -     def load(self, path, end, device):
+        +     def load(self, path, end):
+        -         super().load(path, end, device)
+        +         super().load(path, end)
+        -         Scheduler.load(self, path, end, device=device)
+        +         Scheduler.load(self, path, end)
+        -         torch_recovery(self.model, path, end, device)
+        +         torch_recovery(self.model, path, end)
+    """,
+    "forwarded from another kind of hook": """
+        class A(InputNormalization):
+            @mark_as_loader
+            @mark_as_transfer
+        -     def _load(self, path, end=False, device=None):
+        +     def _load(self, path, end=False):
+        -         super()._load(path, end, device)
+        +         super()._load(path, end)
+            @mark_as_transfer
+        -     def transfer(self, path, device):
+        +     def transfer(self, path):
+        -         super()._load(path, False, device)
+        +         super()._load(path, False)
+    """,
+    "forwarded to a base that uses it": """
+        class A:
+            @mark_as_loader
+        -     def load(self, path, end, device):
+        +     def load(self, path, end, device="cpu"): <- note: now the CPU
+                self.x = read(path, device)
+        class B(A):
+            @mark_as_loader
+        -     def load(self, path, end, device):
+        +     def load(self, path, end, device="cpu"): <- note: now the CPU
+                super().load(path, end, device)
+    """,
+    "called with one": """
+        class A:
+            @mark_as_loader
+        -     def load(self, path, end, device):
+        +     def load(self, path, end, device="cpu"):
+                del device
+        A().load(path, True, "cpu")
+    """,
+    "called under another name": """
+        class A:
+            @mark_as_loader
+        -     def load(self, path, end, device): ...
+        +     def load(self, path, end, device="cpu"): ...
+            restore = load
+        A().restore(path, True, "cpu")
+    """,
+    "plain functions": """
+        from elsewhere import theirs
+        - def a(obj, path, end, device): ...
+        + def a(obj, path, end): ...
+        - def b(obj, path, device): ...
+        + def b(obj, path): ...
+        - def c(obj, path, end, device): ...
+        + def c(obj, path, end): ...
+        - def d(obj, path, device): ...
+        + def d(obj, path): ...
+        def no_hook(obj, path, device): ...
+        hooks = {"a": a, "b": torch_recovery}
+        Checkpointer("save", {}, hooks)
+        Pretrainer(custom_hooks=dict(model=b))
+        DEFAULT_LOAD_HOOKS[Thing] = c
+        pretrainer.add_custom_hooks({"d": d})
+        - saver.custom_load_hooks.update(x=lambda obj, path, end, device: obj.load(path))
+        + saver.custom_load_hooks.update(x=lambda obj, path, end: obj.load(path))
+        saver.add_recoverable("x", x, custom_load_hook=theirs) <- note: the hook theirs
+    """,
+    "registered in another file": """
+        - def load_table(obj, path, end_of_epoch, device): ...
+        + def load_table(obj, path, end_of_epoch, device="cpu"): ...
+    """,
+    "overrides": """
+        class Mine(Checkpointer):
+        -     def recover_if_possible(self, min_key=None, device=None):
+        +     def recover_if_possible(self, min_key=None):
+        -         return super().recover_if_possible(min_key=min_key, device=device)
+        +         return super().recover_if_possible(min_key=min_key)
+        -     def load_checkpoint(self, checkpoint, device):
+        +     def load_checkpoint(self, checkpoint):
+        -         Checkpointer.load_checkpoint(self, checkpoint, device)
+        +         Checkpointer.load_checkpoint(self, checkpoint)
+        class Passing(Pretrainer):
+            def load_collected(self, *args, **kwargs):
+                super().load_collected(*args, **kwargs)
+        - Mine().recover_if_possible(device=device)
+        + Mine().recover_if_possible()
+    """,
+    "an override with its own order": """
+        class Mine(Checkpointer):
+            def recover_if_possible(self, device=None, min_key=None):
+        -         return super().recover_if_possible(min_key=min_key, device=device)
+        +         return super().recover_if_possible(min_key=min_key)
+        Mine().recover_if_possible("cpu", "WER")
+    """,
+    "an override that uses it": """
+        class Mine(Checkpointer):
+        -     def load_checkpoint(self, checkpoint, device):
+        +     def load_checkpoint(self, checkpoint, device="cpu"): <- note: now the CPU
+        -         super().load_checkpoint(checkpoint, device)
+        +         super().load_checkpoint(checkpoint)
+                self.model.to(device)
+            def _call_load_hooks(self, checkpoint, device=None): ... <- todo: private
+        checkpointer.load_checkpoint(found, device) <- note: if this is SpeechBrain's
+    """,
+    "no override": """
+        class Mine:
+            def load_collected(self, device): <- note: give it a default
+                self.model.to(device)
+        Mine().load_collected(device)
+        unknown.load_collected(device) <- note: if this is SpeechBrain's
+        - Pretrainer().load_collected(device)
+        + Pretrainer().load_collected()
+    """,
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(check, name):
+    check(IMPORTS + CASES[name])
