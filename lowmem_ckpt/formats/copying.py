@@ -1,7 +1,6 @@
 """Turns the index of one file into the state for another, with no tensor read until it is due."""
 
-import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -11,14 +10,20 @@ from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.streaming.produced import CHUNK_BYTES, Produced
 from lowmem_ckpt.streaming.stored import StoredTensor, contiguous_stride, same_layout
 
-# Each chunk of a transposed tensor takes a pass over all of it.
-_STRIDED_CHUNK_BYTES = 8 * 1024 * 1024
+# Each read of a transposed tensor takes a pass over all of it, so it fetches this many chunks.
+_STRIDED_CHUNKS = 16
 
 
-def produced_from(file: TensorFile, node: Any, dtype: torch.dtype | None = None) -> Any:
+def produced_from(
+    file: TensorFile,
+    node: Any,
+    dtype: torch.dtype | None = None,
+    on_overflow: Callable[[str], object] | None = None,
+) -> Any:
     """Return `node` with a `Produced` for each dense tensor. Ties are kept.
 
     Floats of 16 bits or more are cast to `dtype`. Narrower ones are quantized, and stay.
+    `on_overflow` gets the key of each tensor in which the cast makes a finite value infinite.
     """
     made: dict[Hashable, Produced] = {}
 
@@ -27,16 +32,39 @@ def produced_from(file: TensorFile, node: Any, dtype: torch.dtype | None = None)
         if stored is None:
             return file.load(value)
         if stored.identity not in made:
-            made[stored.identity] = _produced(file, stored, dtype)
+            is_cast = stored.dtype.is_floating_point and stored.dtype.itemsize > 1
+            target = dtype if dtype and is_cast else stored.dtype
+            made[stored.identity] = _produced(file, stored, target, on_overflow)
         return made[stored.identity]
 
     return tree.substitute(node, replace, {})
 
 
-def _produced(file: TensorFile, stored: StoredTensor, dtype: torch.dtype | None) -> Produced:
-    itemsize = stored.dtype.itemsize
-    if not (dtype and stored.dtype.is_floating_point and itemsize > 1):
-        dtype = stored.dtype
-    is_in_order = same_layout(stored.shape, stored.stride, contiguous_stride(stored.shape))
-    count = (CHUNK_BYTES if is_in_order else _STRIDED_CHUNK_BYTES) // max(itemsize, dtype.itemsize)
-    return Produced(dtype, stored.shape, functools.partial(file.chunks, stored, count))
+def _produced(
+    file: TensorFile,
+    stored: StoredTensor,
+    dtype: torch.dtype,
+    on_overflow: Callable[[str], object] | None,
+) -> Produced:
+    def chunks() -> Iterator[torch.Tensor]:
+        is_in_order = same_layout(stored.shape, stored.stride, contiguous_stride(stored.shape))
+        count = CHUNK_BYTES // max(stored.dtype.itemsize, dtype.itemsize)
+        report = on_overflow if dtype != stored.dtype else None
+        for chunk in file.chunks(stored, count if is_in_order else count * _STRIDED_CHUNKS):
+            for part in chunk.split(count):
+                if report and _overflows(part, dtype):
+                    report(next(tree.keys_of(stored.record, file.index)))
+                    report = None
+                yield part
+
+    return Produced(dtype, stored.shape, chunks)
+
+
+def _overflows(values: torch.Tensor, dtype: torch.dtype) -> bool:
+    limit = torch.finfo(dtype).max
+    if limit >= torch.finfo(values.dtype).max:
+        return False
+    lowest, highest = torch.aminmax(values)
+    if -limit <= lowest.item() and highest.item() <= limit:
+        return False
+    return bool((values.to(dtype).isinf() & values.isfinite()).any())

@@ -10,24 +10,16 @@ from typing import Any, NamedTuple
 import torch
 
 from lowmem_ckpt import torch_private
-from lowmem_ckpt.errors import Path
 from lowmem_ckpt.formats.archive_writer import Archive
 from lowmem_ckpt.formats.canonical import canonical
-from lowmem_ckpt.formats.layout import Frozen, Written
+from lowmem_ckpt.formats.layout import Frozen
 from lowmem_ckpt.streaming.contents import Content, segment_of
-from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.produced import Produced
 from lowmem_ckpt.streaming.segments import Segment
 from lowmem_ckpt.streaming.stored import contiguous_stride
 
 # The only one that `torch.load(weights_only=True)` reads.
 _PROTOCOL = 2
-
-
-def write_torch_file(obj: Any, path: Path, options: StreamOptions) -> Written:
-    from lowmem_ckpt.formats.writing import write_file
-
-    return write_file(obj, path, options)
 
 
 def freeze(obj: Any) -> Frozen:

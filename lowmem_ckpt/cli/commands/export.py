@@ -1,0 +1,82 @@
+"""Write a checkpoint's weights for use elsewhere, without any model code.
+
+An OUTPUT that ends in .safetensors gets that format. Above --max-shard-size it becomes numbered
+shards with an index, as transformers reads them. With several recoverables, each key starts
+with its recoverable's name. Any other OUTPUT is a folder with one NAME.ckpt for each, which
+plain SpeechBrain's Pretrainer reads.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from lowmem_ckpt.cli.output import OK, one_line
+from lowmem_ckpt.streaming.options import parse_size
+
+EXAMPLE = "lowmem-ckpt export save/CKPT+best hub/model.safetensors --only model --dtype bfloat16"
+
+_DTYPES = ("float16", "bfloat16", "float32", "float64")
+_SHORT_DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", type=Path, metavar="CKPT", help="a checkpoint, or one file of tensors")
+    add("output", type=Path, metavar="OUTPUT", help="NAME.safetensors, or a folder")
+    add(
+        "--only",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="the recoverables to export (default: all that hold weights, so no optimizer)",
+    )
+    add("--dtype", type=_dtype, choices=_DTYPES, help="cast the floating-point weights")
+    add("--max-shard-size", type=_size, metavar="SIZE", help="of tensor data (default: 5GB)")
+    add("--strip-prefix", metavar="PREFIX", help='take it off the keys that have it, e.g. "model."')
+    add("--untie", action="store_true", help="write tied weights under each of their names")
+    add("--force", action="store_true", help="replace an earlier export")
+    add("--json", action="store_true", help="report as JSON")
+
+
+def run(options: argparse.Namespace) -> int:
+    from lowmem_ckpt.cli.exporting import Request, export
+
+    report = export(
+        Request(
+            options.checkpoint,
+            options.output,
+            options.only,
+            options.dtype,
+            options.max_shard_size,
+            options.strip_prefix,
+            options.untie,
+            options.force,
+        )
+    )
+    for warning in report.warnings:
+        print(f"warning: {one_line(warning)}", file=sys.stderr)
+    if options.json:
+        files = [{"path": str(path), "size": size} for path, size in report.files.items()]
+        print(json.dumps({**vars(report), "files": files}, indent=1))
+        return OK
+    print(one_line(f"Exported {', '.join(report.recoverables)}:"))
+    for path, size in report.files.items():
+        print(f"  {one_line(path)} ({size:,} bytes)")
+    if report.tied:
+        name, kept = next(iter(report.tied.items()))
+        more = f" (and {len(report.tied) - 1} more)" if len(report.tied) > 1 else ""
+        print(one_line(f"{name} is tied to {kept}{more}, and is stored once. See --untie."))
+    return OK
+
+
+def _dtype(text: str) -> str:
+    name = text.strip().lower().removeprefix("torch.")
+    return _SHORT_DTYPES.get(name, name)
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is no size like 2GB or 500MiB") from None

@@ -1,0 +1,97 @@
+"""Finds and opens the recoverables to export."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from lowmem_ckpt.cli.output import UsageError
+from lowmem_ckpt.errors import CheckpointError, damaged
+from lowmem_ckpt.formats import torch_layouts, tree
+from lowmem_ckpt.formats.dcp.layout import is_sharded_folder
+from lowmem_ckpt.formats.tensor_file import TensorFile, is_tensor_file
+from lowmem_ckpt.state import frozen
+from lowmem_ckpt.store import listing, manifest
+from lowmem_ckpt.streaming.options import StreamOptions, parse_size
+from lowmem_ckpt.streaming.source import Source
+
+_READING = StreamOptions(parse_size("8MiB"))
+_DAMAGE = {
+    manifest.Change.CUT: "it is cut short",
+    manifest.Change.DECAYED: "it fails its checksum, though nothing has written to it",
+    manifest.Change.CHANGED_LINK: "it was changed in place, though other checkpoints share it",
+}
+
+
+@dataclass
+class Input:
+    name: str
+    path: Path
+    # None for a file of any other format, such as a tokenizer's.
+    file: TensorFile | None
+
+    @property
+    def has_weights(self) -> bool:
+        """Optimizers and schedulers keep their tensors further down."""
+        index = self.file.index if self.file else None
+        return isinstance(index, dict) and bool(
+            any(map(tree.as_stored_tensor, index.values())) or frozen.left_out(index)
+        )
+
+
+def choose(path: Path, only: list[str] | None, open_files: contextlib.ExitStack) -> list[Input]:
+    if not path.exists():
+        raise UsageError(f"{path} does not exist.")
+    if path.is_file() or is_sharded_folder(path):
+        if only and set(only) != {path.stem}:
+            raise UsageError(f"--only chooses among a checkpoint's files, and {path} is one file.")
+        return [Input(path.stem, path, _keep_open(path, open_files))]
+    files = _files_of(path)
+    entries = manifest.read(path) or {}
+    if only:
+        names = [name if name in files else name.removesuffix(listing.SUFFIX) for name in only]
+        if unknown := [name for name in names if name not in files]:
+            raise UsageError(f'{path} has no "{unknown[0]}". It has {", ".join(files)}.')
+        return [_open(name, files[name], entries, open_files) for name in dict.fromkeys(names)]
+    try:
+        inputs = [_open(name, file, entries, open_files) for name, file in files.items()]
+    except CheckpointError as error:
+        raise CheckpointError(f"{error} To export the others, name them with --only.") from None
+    if chosen := [source for source in inputs if source.has_weights]:
+        return chosen
+    raise UsageError(f"{path} holds no weights. With --only, choose among {', '.join(files)}.")
+
+
+def _files_of(folder: Path) -> dict[str, Path]:
+    names = sorted(os.listdir(folder))
+    if files := listing.files_of(folder, names):
+        return files
+    if inner := [name for name in names if name.startswith(listing.PREFIX + "+")]:
+        raise UsageError(f"{folder} holds checkpoints. Name one, such as {folder / inner[-1]}.")
+    raise UsageError(f"{folder} is no checkpoint: it has no {listing.SUFFIX} file.")
+
+
+def _open(
+    name: str, path: Path, entries: dict[str, manifest.Entry], open_files: contextlib.ExitStack
+) -> Input:
+    entry = entries.get(path.name)
+    if entry and (cause := _DAMAGE.get(manifest.compare(path, entry))):
+        raise damaged(path, cause)
+    if path.is_dir():
+        has_tensors = is_sharded_folder(path)
+    else:
+        with contextlib.closing(Source(path)) as source:
+            # Weights whose start is lost must not be passed over as a file of another kind.
+            was_streamed = bool(entry and (entry.directory_offset or entry.header_size))
+            is_blank = not any(source.read(0, 64)) and (entry is None or source.size != entry.size)
+            has_tensors = was_streamed or is_blank or _has_tensors(source)
+    return Input(name, path, _keep_open(path, open_files) if has_tensors else None)
+
+
+def _has_tensors(source: Source) -> bool:
+    is_other_zip = torch_layouts.is_zip(source) and not torch_layouts.starts_with_index(source)
+    return is_tensor_file(source) and not is_other_zip
+
+
+def _keep_open(path: Path, open_files: contextlib.ExitStack) -> TensorFile:
+    return open_files.enter_context(contextlib.closing(TensorFile(path, _READING)))
