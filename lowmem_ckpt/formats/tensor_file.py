@@ -100,6 +100,18 @@ class TensorFile:
         with _naming(self.path, self.index):
             yield from read_chunks(self._reader, stored, count)
 
+    def read_run(self, stored: StoredTensor, skipped: int, view: memoryview) -> bool:
+        """Read the bytes that follow `skipped` values of a tensor, if the file has them as such.
+
+        Return whether it has. Call `verify` before relying on them.
+        """
+        if self.format == "dcp" or stored.swapped or stored.record.deflated_size is not None:
+            return False
+        with _naming(self.path, self.index):
+            start = (stored.offset + skipped) * stored.dtype.itemsize
+            self._reader.read_run(stored.record, start, view)
+        return True
+
     def verify(self, share: slice = slice(None)) -> None:
         """Check all data that no read has checked yet, or one rank's share of it."""
         with _naming(self.path, self.index):

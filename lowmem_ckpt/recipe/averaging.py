@@ -10,14 +10,15 @@ import torch
 from speechbrain.utils import checkpoints
 from speechbrain.utils.checkpoints import Checkpoint
 
+from lowmem_ckpt import background
+from lowmem_ckpt.collector import collector_paused
 from lowmem_ckpt.errors import CheckpointError
+from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.recipe import legacy
-from lowmem_ckpt.recipe.collector import collector_paused
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.alike import require_same_base
-from lowmem_ckpt.state.averaging import Average
+from lowmem_ckpt.state.averaging import load_average
 from lowmem_ckpt.state.loaded_average import average_loaded
-from lowmem_ckpt.state.open_files import open_file
 from lowmem_ckpt.store import damage, listing
 from lowmem_ckpt.streaming.options import StreamOptions
 
@@ -57,6 +58,7 @@ def average_checkpoints(
     tensor([[3.]])
     """
     legacy.warn_if_given(device, "average_checkpoints")
+    background.wait()
     chosen = list(checkpoint_list)
     paths = [_file_of(checkpoint, recoverable_name) for checkpoint in chosen]
     is_default_loader = parameter_loader in (_TORCH_LOAD, torch.load)
@@ -65,8 +67,8 @@ def average_checkpoints(
         raise ValueError("No state dicts to average.")
     with damage.recording([Path(c.path) for c in chosen if getattr(c, "path", None)]):
         if is_default_loader and is_default_averager:
-            with collector_paused(), contextlib.closing(Average(paths, rename_old_keys)) as average:
-                result = average.load()
+            with collector_paused():
+                result = load_average(paths, rename_old_keys)
             absent = frozen.left_out(result)
         else:
             states = _States(paths, _load if is_default_loader else _onto_cpu(parameter_loader))
@@ -103,7 +105,7 @@ def _file_of(checkpoint: Checkpoint, name: str) -> Any:
 
 
 def _load(path: Path) -> Any:
-    with contextlib.closing(open_file(path, StreamOptions())) as file:
+    with contextlib.closing(TensorFile(path, StreamOptions())) as file:
         return file.load(file.index)
 
 

@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 from speechbrain.utils import checkpoints
 from speechbrain.utils.checkpoints import Checkpoint, ckpt_recency
-from speechbrain.utils.distributed import if_main_process
+from speechbrain.utils.distributed import if_main_process, is_local_rank_zero
 
 from lowmem_ckpt import background
 from lowmem_ckpt.formats.writing import FORMATS
-from lowmem_ckpt.recipe import fallback, legacy
+from lowmem_ckpt.recipe import fallback, legacy, nodes, sharded
 from lowmem_ckpt.recipe.choosing import (
     ImportanceKey,
     Predicate,
@@ -30,7 +30,7 @@ from lowmem_ckpt.recipe.ranks import are_several, together
 from lowmem_ckpt.recipe.recoverables import Recoverable
 from lowmem_ckpt.recipe.restore import reporting_changes
 from lowmem_ckpt.recipe.save import Save, SaveOptions, is_streamed
-from lowmem_ckpt.store import listing, publishing
+from lowmem_ckpt.store import publishing
 from lowmem_ckpt.store.damage import DamageLog
 from lowmem_ckpt.store.selection import choose_to_delete
 from lowmem_ckpt.streaming.options import DEFAULT_BUFFER_SIZE, StreamOptions
@@ -117,6 +117,12 @@ class Checkpointer(checkpoints.Checkpointer):
         super().__init__(
             checkpoints_dir, recoverables, custom_load_hooks, custom_save_hooks, allow_partial_load
         )
+        self._check_options()
+
+    @functools.wraps(checkpoints.Checkpointer.add_recoverable)
+    def add_recoverable(self, *args: Any, **kwargs: Any) -> None:
+        super().add_recoverable(*args, **kwargs)
+        self._check_options()
 
     @functools.cached_property
     def _damage_log(self) -> DamageLog:
@@ -138,6 +144,7 @@ class Checkpointer(checkpoints.Checkpointer):
         When this returns, the checkpoint is on disk, unless `background` is set. When it raises,
         nothing has changed.
         """
+        self._check_options()
         recoverables = list(map(self._describe, self.recoverables))
         save = Save(recoverables, self._save_options, self._stream_options)
         try:
@@ -224,11 +231,14 @@ class Checkpointer(checkpoints.Checkpointer):
                 save.supersedes.update(paths)
                 save.then(functools.partial(_delete, [p.absolute() for p in paths], verbosity))
             else:
+                deleted.extend((c.path.name, c.meta["unixtime"]) for c in doomed if c.path in paths)
                 _delete(paths, verbosity)
 
+        deleted: list[tuple[str, float]] = []
         # Another rank may still be loading what is about to go.
         together(self._wait_unless_held)
         together(choose)
+        nodes.delete_copies(Path(self.checkpoints_dir), deleted)
 
     def list_checkpoints(self) -> list[Checkpoint]:
         """List the checkpoints that are not known to be damaged."""
@@ -300,7 +310,7 @@ class Checkpointer(checkpoints.Checkpointer):
             finally:
                 self._recovery = None
 
-        with reporting_changes(loader.changed):
+        with reporting_changes(loader.changed), sharded.agreeing(loader.recoverables):
             checkpoint = fallback.recover(loader, choose, load)
         if checkpoint is None:
             logger.info("There is no checkpoint to load yet.")
@@ -322,7 +332,7 @@ class Checkpointer(checkpoints.Checkpointer):
             loader.load(checkpoint, checkpoint.meta["unixtime"])
         else:
             with reporting_changes(loader.changed):
-                loader.load(checkpoint, listing.unixtime_of(Path(checkpoint.path)))
+                sharded.load_together(loader, checkpoint)
 
     def _unpublished(self) -> Save | None:
         return next((save for save in self._held_saves or () if save.is_held), None)
@@ -331,9 +341,15 @@ class Checkpointer(checkpoints.Checkpointer):
         if not self._unpublished():
             background.wait()
 
+    def _check_options(self) -> None:
+        # Again and again, since a module may be sharded after it was added.
+        streamed = filter(is_streamed, map(self._describe, self.recoverables))
+        self._save_options.check_for({r.name: r.obj for r in streamed})
+
     def _begin_load(self, only: str | Iterable[str] | None) -> Loader:
+        self._check_options()
         background.wait()
-        if (base := self._save_options.base) and if_main_process():
+        if (base := self._save_options.base) and (if_main_process() or is_local_rank_zero()):
             for recoverable in filter(is_streamed, map(self._describe, self.recoverables)):
                 base.note(recoverable.obj)
         return self._loader(only)

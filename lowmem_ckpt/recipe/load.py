@@ -9,6 +9,7 @@ from pathlib import Path
 from speechbrain.utils.checkpoints import Checkpoint
 
 from lowmem_ckpt.errors import CheckpointError, Finding, damaged, finding_of, replaced
+from lowmem_ckpt.formats.dcp.layout import is_sharded_folder
 from lowmem_ckpt.formats.tensor_file import verify_if_zip
 from lowmem_ckpt.recipe import adapters, ranks
 from lowmem_ckpt.recipe.hook_steps import is_speechbrains
@@ -109,7 +110,7 @@ class Loader:
         # They are often shards, and each rank would read those of all.
         if not self.options.verify or ranks.are_several():
             return
-        folders = {Path(request.path) for request in requests}
+        folders = {Path(r.path) for r in requests if not is_sharded_folder(r.path)}
         for path, entry in entries.items():
             if folders.intersection(path.parents) and path.is_file() and was_edited(path, entry):
                 with contextlib.closing(Source(path)) as source:

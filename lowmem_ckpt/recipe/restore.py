@@ -77,6 +77,8 @@ def restore(
             unsettled = _check(steps)
             for step in verified_first:
                 step.verify()
+            if verify_first:
+                agreement.barrier()
             for step in (*early, *late):
                 if late and step is late[0]:
                     agreement.barrier()
@@ -175,5 +177,5 @@ def _file_sizes(steps: Iterable[Step]) -> int:
     total = 0
     for step in steps:
         with contextlib.suppress(OSError):
-            total += os.path.getsize(step.path)
+            total += step.size()
     return total

@@ -21,21 +21,23 @@ from speechbrain.utils.distributed import (
 
 from lowmem_ckpt import background
 from lowmem_ckpt.collector import collector_paused
+from lowmem_ckpt.formats.dcp.dtensors import local_tensor
 from lowmem_ckpt.formats.writing import Prepared, prepare
-from lowmem_ckpt.recipe import adapters, ranks
+from lowmem_ckpt.recipe import adapters, nodes, ranks, sharded
 from lowmem_ckpt.recipe.contents import BaseWeights, states_to_write
 from lowmem_ckpt.recipe.progress import progress_bar
 from lowmem_ckpt.recipe.ranks import together
 from lowmem_ckpt.recipe.recoverables import Recoverable
 from lowmem_ckpt.recipe.restore import is_torch_recovery
 from lowmem_ckpt.state import frozen
+from lowmem_ckpt.state.sharded import is_sharded
 from lowmem_ckpt.store import durable, linking, listing, manifest, publishing
 from lowmem_ckpt.store import meta as meta_file
 from lowmem_ckpt.streaming.options import StreamOptions
 
 logger = logging.getLogger(__name__)
 
-_SPEECHBRAIN_SAVE = checkpoints.torch_save
+_SPEECHBRAIN_SAVES = checkpoints.torch_save, checkpoints.torch_save_once_per_node
 
 
 @main_process_only
@@ -45,13 +47,14 @@ def torch_save(obj: Any, path: str | os.PathLike[str]) -> None:
     The file is synced. This needs at most 32 MiB of host memory.
     """
     for target, state_dict in states_to_write("", obj, torch_save, Path(path), base=None):
+        sharded.refuse_shards(state_dict, target)
         with collector_paused():
             prepare(state_dict, "torch", target).write(target, StreamOptions())
 
 
 def is_streamed(recoverable: Recoverable) -> bool:
     hook = recoverable.save_hook
-    is_stock = hook is torch_save or hook is _SPEECHBRAIN_SAVE
+    is_stock = any(hook is stock for stock in (torch_save, *_SPEECHBRAIN_SAVES))
     return is_stock or adapters.is_own_hook(hook, recoverable.obj)
 
 
@@ -69,9 +72,21 @@ class SaveOptions:
     # Given where frozen parameters are left out.
     base: BaseWeights | None = None
 
+    def check_for(self, objects: Mapping[str, object]) -> None:
+        """Raise if one of these cannot be saved with them."""
+        chosen = {
+            "background=True": self.background,
+            'frozen="link"': self.links,
+            'frozen="skip"': self.base,
+        }
+        sharded.refuse_options(filter(chosen.get, chosen), objects)
+
 
 class Save:
-    """One save, as one rank sees it. Only the main process has a `_staged` folder."""
+    """One save, as one rank sees it.
+
+    The main process has a `_staged` folder, as has the first rank of a node with its own disk.
+    """
 
     def __init__(
         self, recoverables: Sequence[Recoverable], options: SaveOptions, stream: StreamOptions
@@ -83,10 +98,12 @@ class Save:
         is_alone = ranks.are_several() and ddp_prevent_block()
         self._in_background = options.background and background.is_possible() and not is_alone
         self._staged: publishing.Staged | None = None
+        self._has_own_disks = False
         self._copies: list[tuple[Path, Prepared]] = []
         # Tensors that two recoverables have in common are copied once.
         self._shared: dict[Any, Any] = {}
         self._from_hooks: list[Path] = []
+        self._shard_folders: list[Path] = []
         self._synced: dict[Path, manifest.Entry] = {}
         self._notes: dict[Path, dict[str, Any]] = {}
         self._may_publish = threading.Event()
@@ -107,13 +124,19 @@ class Save:
             # Before anything is staged, or the note of a failure would be cleared unread.
             together(background.wait)
             folder = Path(together(lambda: self._begin(root, name, meta, end_of_epoch)))
+            folder = self._find_folder(root, folder)
             objects = [recoverable.obj for recoverable in self._recoverables]
             with progress_bar("Saving checkpoint", lambda: _estimate_bytes(objects)) as count:
                 stream = dataclasses.replace(self._stream, on_progress=count)
                 for recoverable in self._recoverables:
-                    together(functools.partial(self._write, recoverable, folder, stream))
+                    if is_streamed(recoverable) and is_sharded(recoverable.obj):
+                        self._write_shards(recoverable, folder, stream)
+                    else:
+                        together(functools.partial(self._write, recoverable, folder, stream))
                 together(lambda: self._sync_on_other_nodes(folder))
-                if not self._in_background:
+                if self._has_own_disks:
+                    self._publish_on_each_disk()
+                elif not self._in_background:
                     together(self._publish)
             if self._in_background:
                 self._go_on_in_background(folder)
@@ -157,6 +180,29 @@ class Save:
         durable.write_file(self._staged.folder / meta_file.FILE_NAME, content)
         return str(self._staged.folder)
 
+    def _find_folder(self, root: Path, of_main: Path) -> Path:
+        """Return where this rank writes. A node that cannot see `of_main` stages its own."""
+
+        def stage() -> str | None:
+            if self._staged:
+                return None
+            self._staged = nodes.stage_if_apart(root, of_main.name)
+            return "apart" if self._staged else None
+
+        if not ranks.can_talk():
+            return of_main
+        self._has_own_disks = any(ranks.from_each(stage))
+        if self._has_own_disks and self._options.background:
+            raise ValueError(nodes.NO_BACKGROUND)
+        return root / of_main.name if (root / of_main.name).is_dir() else of_main
+
+    def _write_shards(self, recoverable: Recoverable, folder: Path, stream: StreamOptions) -> None:
+        sharded.check_setting(recoverable.name, self._has_own_disks)
+        path = folder / f"{recoverable.name}{listing.SUFFIX}"
+        self._synced.update(written := sharded.write(recoverable, path, stream))
+        self._notes.update({file: {"partial": True} for file in written})
+        self._shard_folders.append(path)
+
     def _write(self, recoverable: Recoverable, folder: Path, stream: StreamOptions) -> None:
         name, obj, hook = recoverable.name, recoverable.obj, recoverable.save_hook
         path = folder / f"{name}{listing.SUFFIX}"
@@ -168,7 +214,7 @@ class Save:
         if not is_streamed(recoverable):
             hook(obj, path)
             self._from_hooks.append(path)
-        elif if_main_process():
+        elif self._staged:
             self._stream_out(recoverable, path, stream)
 
     def _stream_out(self, recoverable: Recoverable, path: Path, stream: StreamOptions) -> None:
@@ -179,6 +225,7 @@ class Save:
         with MainProcessContext():
             states = list(states_to_write(name, obj, hook, path, options.base))
         for target, state_dict in states:
+            sharded.refuse_shards(state_dict, target)
             with collector_paused():
                 self._take(target, prepare(state_dict, options.format, target.name), stream)
             if frozen.left_out(state_dict):
@@ -200,8 +247,23 @@ class Save:
 
     def _sync_on_other_nodes(self, folder: Path) -> None:
         """The main process cannot sync what hooks left in another node's cache."""
-        if not self._staged and os.environ.get("LOCAL_RANK") == "0" and folder.is_dir():
-            durable.sync_tree(folder)
+        if not self._staged and nodes.leads_another_node() and folder.is_dir():
+            durable.sync_tree(folder, self._shard_folders)
+
+    def _publish_on_each_disk(self) -> None:
+        def publish_on_main() -> str | None:
+            if if_main_process():
+                self._publish()
+            return self.checkpoint and self.checkpoint.path.name
+
+        def publish_alike() -> None:
+            if self._staged and not if_main_process():
+                self._staged.name = name.removeprefix(f"{listing.PREFIX}+")
+                self._publish()
+
+        nodes.copy_missing(self._staged.folder if self._staged else None)
+        name = together(publish_on_main)
+        together(publish_alike)
 
     def _publish(self) -> None:
         if not self._staged:
@@ -210,7 +272,9 @@ class Save:
             for path in [*self._synced, *filter(linking.link_written, self._from_hooks)]:
                 self._notes.setdefault(path, {})["link_inode"] = path.stat().st_ino
         names = os.listdir(self._staged.folder)
-        self._describe(self._staged.publish(self._synced, self._notes), names)
+        path = self._staged.publish(self._synced, self._notes)
+        if if_main_process():
+            self._describe(path, names)
 
     def _describe(self, path: Path, names: list[str]) -> None:
         path = self._root / path.name
@@ -260,7 +324,7 @@ def _estimate_bytes(recoverables: Iterable[object]) -> int:
             states = getattr(obj, "state", {}).values()
             values += [v for state in states if isinstance(state, dict) for v in state.values()]
     return sum(
-        value.numel() * value.element_size()
+        local_tensor(value).numel() * value.element_size()
         for value in values
         if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
     )

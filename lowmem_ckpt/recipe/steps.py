@@ -10,12 +10,15 @@ import torch
 from speechbrain.utils import checkpoints
 
 from lowmem_ckpt.errors import CheckpointMismatchError, damaged
+from lowmem_ckpt.formats.dcp.layout import is_sharded_folder, shard_file
 from lowmem_ckpt.formats.tensor_file import TensorFile
+from lowmem_ckpt.recipe import ranks
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.loaders import load_strictly
 from lowmem_ckpt.state.mismatch import mismatch
 from lowmem_ckpt.state.modules import check_module, relies_on_hooks, restore_module
 from lowmem_ckpt.state.optimizers import check_optimizer, restore_optimizer
+from lowmem_ckpt.state.sharded import is_sharded
 from lowmem_ckpt.state.stand_ins import standing_in
 from lowmem_ckpt.store import manifest
 from lowmem_ckpt.streaming.options import StreamOptions
@@ -71,6 +74,15 @@ class Step:
         self.request = request
         self.name, self.obj, self.path = request.name, request.obj, request.path
         self.has_changed = False
+
+    def size(self) -> int:
+        """About how many bytes this rank will read."""
+        path = Path(self.path)
+        if not is_sharded_folder(path):
+            return path.stat().st_size
+        # One file stands for all, which thousands of ranks should not each look at.
+        files = 1 if is_sharded(self.obj) else len(list(path.glob("*.distcp")))
+        return files * (path / shard_file(0)).stat().st_size
 
     def open(self, options: StreamOptions) -> None:
         """Read the file's structure."""
@@ -152,8 +164,23 @@ class StreamStep(StateDictStep):
     def load(self) -> None:
         self.has_changed = True
         self._restore()
-        # What the object left unread, like the first of two tied tensors, is checked too.
-        self.file.verify()
+        self.verify_unread()
+
+    def verify(self) -> None:
+        if self._reads_own_shards() and self.request.end_of_epoch is not None and ranks.can_talk():
+            # All ranks of a resume get here, and hear of each other's findings.
+            rank, count = ranks.rank_and_count()
+            self.file.verify(slice(rank, None, count))
+        else:
+            self.file.verify()
+
+    def verify_unread(self) -> None:
+        """Check what the object left, like the first of two tied tensors, but no other shards."""
+        if not self._reads_own_shards():
+            self.file.verify()
+
+    def _reads_own_shards(self) -> bool:
+        return self.file.format == "dcp" and is_sharded(self.obj)
 
     def _restore(self) -> None:
         if not isinstance(self.obj, torch.nn.Module):

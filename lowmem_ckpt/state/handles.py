@@ -18,6 +18,7 @@ from zlib_ng import zlib_ng
 
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.errors import CheckpointError
+from lowmem_ckpt.formats.dcp.dtensors import copy_own_part, is_dtensor, local_tensor
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.streaming.memory import allocate, storage_bytes
 from lowmem_ckpt.streaming.plan import Copy
@@ -99,7 +100,8 @@ def _with_values(value: Any) -> Any:
 
 
 def can_stream_into(tensor: torch.Tensor) -> bool:
-    """Whether a tensor can be filled a slice at a time."""
+    """Whether a tensor, or this rank's shard of it, can be filled a slice at a time."""
+    tensor = local_tensor(tensor)
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
         return False
     kind = type(tensor)
@@ -180,6 +182,9 @@ class Loading(TorchFunctionMode):
                 return derived
         self.flush()
         self._drop_unused_values()
+        if func is _Tensor.copy_ and list(map(is_dtensor, args[:2])) == [True, False]:
+            # A hook has computed a whole tensor, which torch would not copy into a shard.
+            return copy_own_part(args[0], _with_values(args[1]))
         return func(*_with_values(args), **_with_values(kwargs))
 
     def flush(self) -> None:

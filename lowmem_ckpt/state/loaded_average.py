@@ -17,9 +17,9 @@ class _RunningMean:
         # Integers on different scales have no mean on any of them.
         self._quantized = first if first.is_quantized else None
         if self._quantized is None:
-            total = first.detach().to(kind.input_dtype(first.dtype), copy=True)
-            self._sum = kind(total, *(torch.empty_like(total) for _ in range(kind.PLANES - 1)))
-            self._sum.start()
+            values = first.detach().to(kind.input_dtype(first.dtype), copy=True)
+            self._sum = kind(*(torch.empty_like(values) for _ in range(kind.PLANES)))
+            self._sum.start(values)
 
     def add(self, tensor: torch.Tensor) -> bool:
         """Return whether that was possible."""

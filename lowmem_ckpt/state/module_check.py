@@ -11,6 +11,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from lowmem_ckpt import torch_private
+from lowmem_ckpt.formats.dcp.private import FSDP_HOOK_SOURCES, post_hooks
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.state.mismatch import describe_tensor
 
@@ -58,7 +59,7 @@ def only_copies(module: torch.nn.Module) -> bool:
     """Whether loading a module's own keys, if all are there, copies them and does nothing else."""
     return (
         _sources(module) <= {torch.nn.Module.__module__, _BATCH_NORM, _WEIGHT_NORM}
-        and not torch_private.has_module_post_hooks(module)
+        and not has_post_hooks(module)
         and EXTRA_STATE not in expected_keys(module)
     )
 
@@ -77,7 +78,14 @@ def all_expected_keys(module: torch.nn.Module, prefix: str = "") -> Iterator[str
 
 def _sources(module: torch.nn.Module) -> set[str | None]:
     hooks = [torch_private.module_loader(module), *torch_private.module_pre_hooks(module)]
-    return {getattr(hook, "__module__", None) for hook in hooks}
+    return {getattr(hook, "__module__", None) for hook in hooks} - FSDP_HOOK_SOURCES
+
+
+def has_post_hooks(module: torch.nn.Module) -> bool:
+    """FSDP2's own do nothing after a copy in place, and don't count."""
+    return torch_private.has_module_post_hooks(module) and any(
+        getattr(hook, "__module__", None) not in FSDP_HOOK_SOURCES for hook in post_hooks(module)
+    )
 
 
 class _Check:
@@ -94,7 +102,7 @@ class _Check:
         if not (sources <= _KNOWN_SOURCES or self._ignore_hooks):
             return
         # A post-hook can excuse missing and unexpected keys, but not a shape.
-        names_matter = names_matter and not torch_private.has_module_post_hooks(module)
+        names_matter = names_matter and not has_post_hooks(module)
         live = torch_private.own_tensors(module)
         optional = self._apply_known_hooks(sources, prefix, saved, live)
 

@@ -17,9 +17,11 @@ from lowmem_ckpt.state.module_check import (
     EXTRA_STATE,
     Problem,
     find_problems,
+    has_post_hooks,
     has_unknown_hooks,
     only_copies,
 )
+from lowmem_ckpt.state.sharded import reshard
 from lowmem_ckpt.state.wrappers import fit_wrappers, fitting_after_hooks
 from lowmem_ckpt.streaming.plan import Copy
 
@@ -59,6 +61,7 @@ def restore_module(file: TensorFile, module: torch.nn.Module, name: str) -> None
 
 def stream_into(file: TensorFile, module: torch.nn.Module, strict: bool) -> Any:
     """Act as `module.load_state_dict`, with its errors and its missing and unexpected keys."""
+    reshard(module)
     hooked = _hooked(module)
     saved = fit_wrappers(file.index, module, hooked) if _is_state_dict(file.index) else file.index
     if not hooked and (copies := _plain_copies(saved, module)) is not None:
@@ -123,7 +126,7 @@ def _copying_before_hooks(
         if not any(complaints) and (module in with_post_hooks or not any(keys)):
             loading.flush()
 
-    with_post_hooks = set(filter(torch_private.has_module_post_hooks, root.modules()))
+    with_post_hooks = set(filter(has_post_hooks, root.modules()))
     has_override = has_own_loader(root, torch.nn.Module)
     with contextlib.ExitStack() as stack:
         for module in with_post_hooks | ({root} if has_override else set()):

@@ -20,10 +20,6 @@ _MAX_OPEN = 64
 _MAX_INDEXED_TENSORS = 12_000
 
 
-def open_file(path: Path, options: StreamOptions) -> TensorFile:
-    return TensorFile(path, options)
-
-
 @dataclass
 class Opened:
     file: TensorFile
@@ -32,17 +28,22 @@ class Opened:
 
 
 class OpenFiles:
-    """Keeps as many open as is cheap, and opens the others for each visit.
+    """Keeps the first and as many more open as is cheap, and opens the others for each visit.
 
     `prepare` is applied to each index. Every file has passed its checksums when `finish` returns.
     """
 
     def __init__(
-        self, paths: Sequence[Path], options: StreamOptions, prepare: Callable[[Any], Any]
+        self,
+        paths: Sequence[Path],
+        options: StreamOptions,
+        prepare: Callable[[Any], Any],
+        on_first_visit: Callable[[int, Opened], None],
     ) -> None:
         self.paths = paths
         self._options = options
         self._prepare = prepare
+        self._on_first_visit: Callable[[int, Opened], None] | None = on_first_visit
         self._kept: dict[int, Opened] = {}
         self._identities: dict[int, tuple[int, ...]] = {}
         self._verified: set[int] = set()
@@ -69,6 +70,7 @@ class OpenFiles:
                     opened.file.verify()
 
     def close(self) -> None:
+        self._on_first_visit = None  # It may refer to the owner of this object.
         while self._kept:
             self._kept.popitem()[1].file.close()
 
@@ -79,7 +81,7 @@ class OpenFiles:
         with contextlib.ExitStack() as on_error:
             try:
                 identity = self._identities.setdefault(number, _identity(path))
-                file = open_file(path, dataclasses.replace(self._options, verify=verify))
+                file = TensorFile(path, dataclasses.replace(self._options, verify=verify))
                 on_error.callback(file.close)
                 if _identity(path) != identity:
                     raise replaced(path)
@@ -90,8 +92,12 @@ class OpenFiles:
             index = self._prepare(file.index)
             found = ((place, as_stored_tensor(leaf)) for place, leaf in leaves(index))
             opened = Opened(file, index, {place: stored for place, stored in found if stored})
+            if is_first_visit and self._on_first_visit:
+                self._on_first_visit(number, opened)
             on_error.pop_all()
-        if not self._kept or (self._descriptors_left and len(opened.tensors) <= self._tensors_left):
+        if number == 0 or (
+            self._descriptors_left > 0 and len(opened.tensors) <= self._tensors_left
+        ):
             self._kept[number] = opened
             self._descriptors_left -= 1
             self._tensors_left -= len(opened.tensors)

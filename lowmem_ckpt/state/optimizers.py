@@ -13,12 +13,14 @@ from typing import Any
 import torch
 
 from lowmem_ckpt import torch_private
+from lowmem_ckpt.formats.dcp.dtensors import copy_own_part, is_dtensor, local_tensor
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import Call, as_stored_tensor, substitute
 from lowmem_ckpt.state import optimizer_check
 from lowmem_ckpt.state.handles import Content, Handle, Loading, can_stream_into
 from lowmem_ckpt.state.loaders import has_own_loader, load_strictly
 from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint, mismatch
+from lowmem_ckpt.state.sharded import new_state
 from lowmem_ckpt.streaming.memory import allocate
 from lowmem_ckpt.streaming.stored import contiguous_stride, is_dense
 
@@ -141,12 +143,13 @@ class _Restore:
             for slot in slots:
                 content = slot.content
                 if content not in targets:
-                    targets[content] = _new_tensor(slot) if content.value is None else content.value
+                    is_new = content.value is None or _lacks_sharding(slot)
+                    targets[content] = _new_tensor(slot) if is_new else content.value
                 target = slot.container[slot.key] = targets[content]
                 if content.value is None:
                     copies.append((content.stored, target))
                 elif content.value is not target:
-                    target.detach().copy_(content.value)
+                    copy_own_part(target.detach(), content.value)
                 content.value = target
             self._file.fill(copies)
 
@@ -237,17 +240,26 @@ def _is_plain(value: Any) -> bool:
         isinstance(value, torch.Tensor)
         and not torch.nn.parameter.is_lazy(value)
         and can_stream_into(value)
-        and is_dense(value)
+        and is_dense(local_tensor(value))
     )
 
 
 def _identity(tensor: torch.Tensor) -> object:
     # Some devices have no addresses.
-    return tensor.data_ptr() or (id(tensor),)
+    return local_tensor(tensor).data_ptr() or (id(tensor),)
+
+
+def _lacks_sharding(slot: Slot) -> bool:
+    """The state of a DTensor is made of DTensors too, but for counters such as `step`."""
+    shape = slot.content.stored.shape
+    is_counter = slot.key == "step" or (not shape and getattr(slot.owner, "shape", ()) != shape)
+    return is_dtensor(slot.owner) and not is_counter and not is_dtensor(slot.content.value)
 
 
 def _new_tensor(slot: Slot) -> torch.Tensor:
     shape = slot.content.stored.shape
+    if _lacks_sharding(slot):
+        return new_state(slot.owner, shape, slot.content.dtype)
     # Fused kernels assume that state is laid out like its parameter.
     if _is_plain(slot.owner) and slot.owner.shape == shape:
         stride = slot.owner.stride()

@@ -20,7 +20,8 @@ def is_sharded(obj: object) -> bool:
         tensors = chain(obj.parameters(), obj.buffers())
         return any(map(is_dtensor, tensors)) or bool(_fully_sharded(obj))
     if isinstance(obj, torch.optim.Optimizer):
-        return any(is_dtensor(p) for group in obj.param_groups for p in group["params"])
+        groups = getattr(obj, "param_groups", ())
+        return any(is_dtensor(p) for group in groups for p in group["params"])
     return False
 
 

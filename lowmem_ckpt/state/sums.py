@@ -7,7 +7,7 @@ _SIGN_BIT = -(2**63)
 
 
 class Sum:
-    """The sum of tensors of one shape. `add` takes them in `input_dtype`, and may overwrite them.
+    """The sum of tensors of one shape. They come in `input_dtype`, and may be overwritten.
 
     `space` is where the sum is kept: `PLANES` tensors of that shape, in `input_dtype`.
     """
@@ -21,8 +21,8 @@ class Sum:
     def input_dtype(dtype: torch.dtype) -> torch.dtype:
         raise NotImplementedError
 
-    def start(self) -> None:
-        """Take what was put into `total` as the first tensor."""
+    def start(self, values: torch.Tensor) -> None:
+        self.total.copy_(values)
 
     def add(self, values: torch.Tensor) -> None:
         self.total.add_(values)
@@ -72,9 +72,10 @@ class _LongSum(_IntegerSum):
     def __init__(self, *space: torch.Tensor) -> None:
         self.total, self._low, self._spare = space
 
-    def start(self) -> None:
-        torch.bitwise_and(self.total, 2**_LOW_BITS - 1, out=self._low)
-        self._to_high_half(self.total)
+    def start(self, values: torch.Tensor) -> None:
+        self.total.zero_()
+        self._low.zero_()
+        self.add(values)
 
     def add(self, values: torch.Tensor) -> None:
         self._low += torch.bitwise_and(values, 2**_LOW_BITS - 1, out=self._spare)

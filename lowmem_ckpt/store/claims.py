@@ -36,13 +36,14 @@ def lock_file(root: Path, token: str) -> Path:
 class Claim:
     """The right to the names that contain `token`."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, token: str | None = None) -> None:
+        """A given `token` that another process has is a `FileExistsError`."""
         self._root = root
-        while not self._try_new_token():
+        while not self._try(token or secrets.token_hex(8)):
             pass
 
-    def _try_new_token(self) -> bool:
-        self.token = secrets.token_hex(8)
+    def _try(self, token: str) -> bool:
+        self.token = token
         path = lock_file(self._root, self.token)
         self._descriptor = None
         _held_here.add(self.token)
@@ -53,6 +54,9 @@ class Claim:
                 pid = str(os.getpid())
                 write_all(self._descriptor, f"{socket.gethostname()} {pid} {_birth(pid)}".encode())
                 return True
+        except FileExistsError:
+            _held_here.discard(self.token)
+            raise
         except BaseException:
             self.release()
             raise

@@ -28,7 +28,7 @@ def sync_tree(folder: Path, already_synced: Container[Path] = ()) -> None:
         if path.is_symlink() or path in already_synced:
             continue
         if path.is_dir():
-            sync_tree(path)
+            sync_tree(path, already_synced)
         elif path.is_file():
             sync_file(path)
     sync_folder(folder)

@@ -44,7 +44,7 @@ class Entry:
     prefix_crc32: str | None = None
     # For a file that other checkpoints may share. It tells a change in place from a replacement.
     link_inode: int | None = None
-    # It lacks a part of the state, which only a reader of version 2 knows where to find.
+    # It lacks a part of the state, such as other shards. Only a reader of version 2 knows that.
     partial: bool | None = None
 
 

@@ -29,16 +29,16 @@ _REPLACED = re.compile(rf"({PREFIX}\+.*)~([0-9a-f]{{16}})", re.DOTALL)
 class Staged:
     """A checkpoint in the making, in a hidden folder. Call `close` whatever happens."""
 
-    def __init__(self, root: Path, name: object = None) -> None:
+    def __init__(self, root: Path, name: object = None, token: str | None = None) -> None:
         if name is not None and {os.sep, os.altsep, "\0"} & set(str(name)):
             raise ValueError(f"A checkpoint's name cannot be a path, as {name!r} is.")
         self._root = root
-        self._name = name
+        self.name = name
         self._published_as: Path | None = None
         self._target: Path | None = None
         root.mkdir(parents=True, exist_ok=True)
         clear_leftovers(root)
-        self._claim = claims.Claim(root)
+        self._claim = claims.Claim(root, token)
         self.folder = claims.staging_folder(root, self._claim.token)
         try:
             self.folder.mkdir()
@@ -48,8 +48,8 @@ class Staged:
 
     def choose_target(self) -> Path:
         """The path that `publish` will return, unless another process takes it first."""
-        if self._name is not None:
-            return self._root / f"{PREFIX}+{self._name}"
+        if self.name is not None:
+            return self._root / f"{PREFIX}+{self.name}"
         self._target = self._target or self._next_timestamp()
         return self._target
 
@@ -72,7 +72,7 @@ class Staged:
         sync_tree(self.folder, synced)
         if not any(name.startswith(PREFIX) for name in os.listdir(self._root)):
             _sync_ancestors(self._root)
-        if self._name is None:
+        if self.name is None:
             with self._undone_on_failure():
                 return self._rename_to_timestamp()
         target = self.choose_target()
@@ -151,11 +151,15 @@ class Staged:
             self._claim.release()
 
 
+def token_of(staged_name: str) -> str:
+    match = _STAGED.fullmatch(staged_name)
+    assert match
+    return match[1]
+
+
 def follow(staged: Path) -> None:
     """Wait until another process has finished the save in `staged`, and raise if it failed."""
-    match = _STAGED.fullmatch(staged.name)
-    assert match
-    while not claims.revoke_if_dead(staged.parent, match[1]):
+    while not claims.revoke_if_dead(staged.parent, token_of(staged.name)):
         time.sleep(_POLL_SECONDS)
     try:
         cause = _failure_note(staged).read_text(encoding="utf-8", errors="replace")

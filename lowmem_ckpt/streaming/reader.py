@@ -29,6 +29,8 @@ class Reader:
         self._verified: set[Record] = set()
         # How far each record has been read, and the checksum up to there.
         self._running_crcs: dict[Record, tuple[int, int]] = {}
+        # The same for `read_run`, which goes on from call to call.
+        self._run_crcs: dict[Record, tuple[int, int]] = {}
         self._inflater: Inflater | None = None
 
     def fill(self, copies: Iterable[Copy]) -> None:
@@ -56,9 +58,6 @@ class Reader:
 
         A wrong checksum is raised before the last yield at the latest.
         """
-        if (start, end) != (0, record.size):
-            self.verify([record])
-        is_checking, crc = self._is_unchecked(record), 0
         inflater = None
         if record.deflated_size is not None:
             inflater = Inflater(self._source, record)
@@ -68,15 +67,29 @@ class Reader:
             view = space[: end - position]
             if inflater:
                 inflater.read_into(view)
-            elif self._source.read_into([view], record.offset + position, len(view)) < len(view):
-                raise DamagedRecordError(record, "is cut short")
-            if is_checking:
-                crc = zlib_ng.crc32(view, crc)
-                if position + len(view) == end:
-                    self._conclude(record, crc)
-            if self._options.on_progress:
-                self._options.on_progress(len(view))
+            else:
+                self.read_run(record, position, view)
+            if position + len(view) == end:
+                self.verify([record])
             yield len(view)
+
+    def read_run(self, record: Record, start: int, view: memoryview) -> None:
+        """Read a range of a record that is not deflated, on this thread.
+
+        Ranges that follow each other from its start are checked with the last of them. Whoever
+        reads in another way has to `verify` before relying on the bytes.
+        """
+        if self._source.read_into([view], record.offset + start, len(view)) < len(view):
+            raise DamagedRecordError(record, "is cut short")
+        end, crc = self._run_crcs.pop(record, (0, 0))
+        if end == start and self._is_unchecked(record):
+            end, crc = end + len(view), zlib_ng.crc32(view, crc)
+            if end == record.size:
+                self._conclude(record, crc)
+            else:
+                self._run_crcs[record] = end, crc
+        if self._options.on_progress:
+            self._options.on_progress(len(view))
 
     def _run(self, work: dict[Record, list[Copy]], devices: set[torch.device]) -> None:
         if not work:

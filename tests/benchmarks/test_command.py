@@ -64,7 +64,7 @@ def run(tmp_path_factory):
     options = (
         "--scale 0.002 --rounds 1 --no-plot "
         "--scenarios live fresh device-live save save-device listing listing-plain "
-        "--contenders lowmem_ckpt speechbrain floor torch-mmap "
+        "--contenders lowmem_ckpt lowmem_ckpt-safetensors speechbrain floor torch-mmap "
         "flips forgets absent dies miswrites overlooks"
     )
     process = subprocess.run(
@@ -110,6 +110,12 @@ def test_wrong_values_are_caught(run, scenario):
 @pytest.mark.parametrize("contender", ["lowmem_ckpt", "speechbrain"])
 def test_a_sound_save_or_listing_passes_the_check(run, scenario, contender):
     assert only_round(run, scenario, contender)["wrong_values"] == []
+
+
+@pytest.mark.parametrize("scenario", ["live", "fresh", "device-live", "save", "save-device"])
+def test_the_safetensors_format_runs_beside_the_other(run, scenario):
+    assert only_round(run, scenario, "lowmem_ckpt-safetensors")["wrong_values"] == []
+    assert f"| {scenario} | as safetensors, " in run.report
 
 
 def test_the_floor_writes_every_byte(run):

@@ -2,7 +2,16 @@ import pytest
 
 from benchmarks.contenders import PEERS
 from benchmarks.devices import SIMULATED
-from benchmarks.results import FLOOR, MIB, OURS, SPEECHBRAIN, Measurement, Outcome, ScenarioResult
+from benchmarks.results import (
+    FLOOR,
+    MIB,
+    OURS,
+    OURS_AS_SAFETENSORS,
+    SPEECHBRAIN,
+    Measurement,
+    Outcome,
+    ScenarioResult,
+)
 from benchmarks.targets import MET, MISSED, NOT_MEASURED, evaluate
 
 
@@ -56,6 +65,13 @@ def test_each_miss_is_reported(changes, target):
 )
 def test_targets_of_saving_and_listing(scenario, changes, targets):
     assert missed(scenario, changes) == targets
+
+
+@pytest.mark.parametrize("scenario", ["live", "save"])
+def test_the_safetensors_format_has_the_same_targets(scenario):
+    assert not missed(scenario, {OURS_AS_SAFETENSORS: took(2.5)})
+    slow = {OURS_AS_SAFETENSORS: took(10, 65 * MIB)}
+    assert missed(scenario, slow) == [f"as safetensors, {name}" for name in statuses(scenario)]
 
 
 def test_a_save_need_not_beat_those_that_only_load():

@@ -15,7 +15,7 @@ from speechbrain.utils import checkpoints as plain
 
 import lowmem_ckpt
 from lowmem_ckpt import CheckpointMismatchError, DamagedCheckpointError, average_checkpoints
-from lowmem_ckpt.state import averaging, open_files
+from lowmem_ckpt.state import open_files, summing
 from tests.support import (
     assert_same,
     flip_bit,
@@ -36,8 +36,9 @@ def load_whole(path, map_location):
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Small tensors then cross every boundary, and only the first file stays open."""
-    monkeypatch.setattr(averaging, "_WINDOW_BYTES", 256)
-    monkeypatch.setattr(averaging, "_SCRATCH_BYTES", 96)
+    monkeypatch.setattr(summing, "_WINDOW_BYTES", 256)
+    monkeypatch.setattr(summing, "_PART_BYTES", 48)
+    monkeypatch.setattr(summing, "_GATHER_BYTES", 96)
     monkeypatch.setattr(open_files, "_MAX_INDEXED_TENSORS", 0)
 
 

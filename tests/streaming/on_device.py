@@ -12,10 +12,12 @@ import types
 import zipfile
 
 import torch
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowmem_ckpt import Checkpointer
 from lowmem_ckpt.formats.archive_writer import Archive
+from lowmem_ckpt.formats.writing import prepare, write_file
 from lowmem_ckpt.streaming.contents import segment_of
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.sink import Sink
@@ -90,6 +92,22 @@ def check_writing_through_buffers(folder, device):
         assert all(archive.read(name) == data[name].numpy().tobytes() for name in data)
 
 
+def check_safetensors(folder, device, measure):
+    whole = torch.randn(1000, 600)
+    saved = {"dense": whole, "transposed": whole.t(), "half": whole[0].half(), "one": whole[0, 0]}
+    state = {name: tensor.to(device) for name, tensor in saved.items()}
+    path, options = f"{folder}/file", StreamOptions(2**20)
+    with measure() as used:
+        written = write_file(state, path, options, "safetensors")
+        prepared = prepare(state, "safetensors")
+        prepared.snapshot()
+    assert used.peak == 0
+    assert_same(load_file(path), saved)
+    for tensor in state.values():
+        tensor.zero_()
+    assert prepared.equals(path, options) == written
+
+
 def check_layouts(folder, device, seed):
     rng = random.Random(seed)
     saved, _, targets = random_views(rng, device)
@@ -145,6 +163,7 @@ def main(name):
     checks = [
         functools.partial(check_saving, measure=measure),
         check_writing_through_buffers,
+        functools.partial(check_safetensors, measure=measure),
         functools.partial(check_conversions_happen_on_the_host, measure=measure),
         *(functools.partial(check_layouts, seed=seed) for seed in range(40)),
         *(

@@ -49,6 +49,17 @@ def misplaced(tensor: Any, found: Sequence[int], expected: Sequence[int]) -> Che
     )
 
 
+def copy_own_part(tensor: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    """`copy_`, which also takes a whole tensor for a DTensor."""
+    if is_dtensor(whole) or not is_dtensor(tensor):
+        return tensor.copy_(whole)
+    if part := local_part(tensor):
+        corner, local = part
+        box = tuple(slice(at, at + size) for at, size in zip(corner, local.shape, strict=True))
+        local.copy_(whole.expand(tensor.shape)[box])
+    return tensor
+
+
 def box_of(stored: StoredTensor, corner: Sequence[int], sizes: Sequence[int]) -> StoredTensor:
     """Narrow a stored tensor in all dimensions at once."""
     skipped = sum(start * step for start, step in zip(corner, stored.stride, strict=True))

@@ -8,6 +8,11 @@ FSDP_HOOK_SOURCES = frozenset(
 )
 
 
+def post_hooks(module: Any) -> list[Any]:
+    """What runs after a module's `load_state_dict`. `fully_shard` adds one for each parameter."""
+    return list(module._load_state_dict_post_hooks.values())
+
+
 def storage_info(file: str, offset: int, length: int) -> Any:
     """Where an item lies, as DCP's `FileSystemReader` expects to be told."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo

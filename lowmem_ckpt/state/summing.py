@@ -1,0 +1,198 @@
+"""Sums the same parts of tensors over many files, in a fixed amount of memory."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+
+from lowmem_ckpt.state.alike import Place
+from lowmem_ckpt.state.open_files import Opened, OpenFiles
+from lowmem_ckpt.state.sums import Sum, sum_class
+from lowmem_ckpt.streaming.memory import allocate, raw_bytes
+from lowmem_ckpt.streaming.staging import ALIGNMENT
+from lowmem_ckpt.streaming.stored import StoredTensor, contiguous_stride, same_layout
+
+T = TypeVar("T")
+_MIB = 1024 * 1024
+# A part stays in the cache from its read to its addition.
+_PART_BYTES = 2 * _MIB
+# For sums that have no room in the result.
+_WINDOW_BYTES = 20 * _MIB
+# A read of a transposed or deflated tensor passes over all of it, so it fetches many parts.
+_GATHER_BYTES = 8 * _MIB
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """A tensor of the result. It has several places where all files tie them."""
+
+    places: list[Place]
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    @classmethod
+    def like(cls, stored: StoredTensor, places: list[Place], keep_layout: bool) -> "Slot":
+        shape, stride = stored.shape, contiguous_stride(stored.shape)
+        if keep_layout and stored.stride != stride and all(stored.stride):
+            order = _outermost_first(stored.stride)
+            steps = contiguous_stride([shape[dim] for dim in order])
+            stride = tuple(steps[order.index(dim)] for dim in range(len(shape)))
+        return cls(places, stored.dtype, shape, stride)
+
+
+@dataclass(slots=True)
+class Part:
+    """A box of a slot, which is the run of its memory from `start` on."""
+
+    slot: Slot
+    corner: tuple[int, ...]
+    shape: tuple[int, ...]
+    start: int
+    numel: int
+    kind: type[Sum]
+    # What it is summed in.
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """Its room in `dtype`, up to where another part may start."""
+        return math.ceil(self.numel * self.dtype.itemsize / ALIGNMENT) * ALIGNMENT
+
+    def of(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole.as_strided((self.numel,), (1,), self.start)
+
+    def inside(self, space: torch.Tensor, offset: int) -> torch.Tensor:
+        return space[offset : offset + self.numel * self.dtype.itemsize].view(self.dtype)
+
+
+def parts_of(slots: Iterable[Slot]) -> Iterator[Part]:
+    for slot in slots:
+        kind = sum_class(slot.dtype)
+        dtype = kind.input_dtype(slot.dtype)
+        origin, order = (0,) * len(slot.shape), _outermost_first(slot.stride)
+        for corner, shape in _boxes(origin, slot.shape, order, _PART_BYTES // dtype.itemsize):
+            start = _dot(corner, slot.stride)
+            yield Part(slot, corner, shape, start, math.prod(shape), kind, dtype)
+
+
+class Summer:
+    def __init__(self, files: OpenFiles) -> None:
+        self._files = files
+        # Pages that are never touched take no memory.
+        self._window, self._gathered, self._raw, self._wide = (
+            allocate((size,), (1,), torch.uint8, "cpu")
+            for size in (_WINDOW_BYTES, _GATHER_BYTES, _PART_BYTES, _PART_BYTES)
+        )
+        self._raw_bytes = raw_bytes(self._raw)
+        self._views: dict[tuple[torch.dtype, int], tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def means(
+        self, parts: Iterable[Part], in_place: Sequence[tuple[Part, Sum]] = ()
+    ) -> Iterator[tuple[Part, torch.Tensor]]:
+        """Yield the mean of each part, flat and in its `dtype`. It holds until the next.
+
+        The sums of `in_place` have memory of their own, and become means with the first window.
+        """
+        count = len(self._files.paths)
+        for window in _fitting(parts, _WINDOW_BYTES, lambda part: part.nbytes * part.kind.PLANES):
+            sums, offset = [], 0
+            for part in window:
+                end = offset + part.nbytes * part.kind.PLANES
+                planes = [part.inside(self._window, at) for at in range(offset, end, part.nbytes)]
+                sums.append((part, part.kind(*planes)))
+                offset = end
+            for number in range(count):
+                with self._files.visit(number) as opened:
+                    for total, values in self._read(opened, itertools.chain(in_place, sums)):
+                        if number:
+                            total.add(values)
+                        else:
+                            total.start(values)
+            for _, total in in_place:
+                total.mean(count)
+            in_place = ()
+            for part, total in sums:
+                yield part, total.mean(count)
+
+    def _read(
+        self, opened: Opened, sums: Iterable[tuple[Part, Sum]]
+    ) -> Iterator[tuple[Sum, torch.Tensor]]:
+        """Threads would only compete with torch's own, which convert and add."""
+        scattered = []
+        for part, total in sums:
+            slot = part.slot
+            stored = opened.tensors[slot.places[0]]
+            skipped = _dot(part.corner, stored.stride) if part.start else 0
+            space = self._raw_bytes[: part.numel * slot.dtype.itemsize]
+            if (
+                hasattr(opened.file, "read_run")
+                and stored.dtype == slot.dtype
+                and same_layout(part.shape, stored.stride, slot.stride)
+                and opened.file.read_run(stored, skipped, space)
+            ):
+                raw, wide = self._views_for(part)
+                yield total, raw if wide is raw else wide.copy_(raw)
+            else:
+                box = replace(stored, shape=part.shape, offset=stored.offset + skipped)
+                scattered.append((part, total, box))
+        for batch in _fitting(scattered, _GATHER_BYTES, lambda entry: entry[0].nbytes):
+            copies, results, offset = [], [], 0
+            for part, total, box in batch:
+                values = part.inside(self._gathered, offset)
+                copies.append((box, values.as_strided(part.shape, part.slot.stride)))
+                results.append((total, values))
+                offset += part.nbytes
+            opened.file.fill(copies)
+            yield from results
+
+    def _views_for(self, part: Part) -> tuple[torch.Tensor, torch.Tensor]:
+        """Making a view takes longer than adding a small tensor."""
+        dtype, numel = key = part.slot.dtype, part.numel
+        if key not in self._views:
+            raw = self._raw[: numel * dtype.itemsize].view(dtype)
+            self._views[key] = raw, raw if part.dtype == dtype else part.inside(self._wide, 0)
+        return self._views[key]
+
+
+def _outermost_first(stride: Sequence[int]) -> list[int]:
+    return sorted(range(len(stride)), key=lambda dim: -stride[dim])
+
+
+def _boxes(
+    corner: tuple[int, ...], shape: tuple[int, ...], order: list[int], limit: int
+) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Cut a box into boxes of at most `limit` elements, from the outermost dimension inward."""
+    numel = math.prod(shape)
+    if numel <= limit:
+        yield from [(corner, shape)] if numel else []
+        return
+    dim = order[0]
+    rows = max(1, limit // (numel // shape[dim]))
+    for row in range(0, shape[dim], rows):
+        yield from _boxes(
+            (*corner[:dim], row, *corner[dim + 1 :]),
+            (*shape[:dim], min(rows, shape[dim] - row), *shape[dim + 1 :]),
+            order[1:],
+            limit,
+        )
+
+
+def _fitting(items: Iterable[T], space: int, size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Group neighbours that fit `space` together. There is at least one group."""
+    group: list[T] = []
+    used = 0
+    for item in items:
+        if group and used + size(item) > space:
+            yield group
+            group, used = [], 0
+        group.append(item)
+        used += size(item)
+    yield group
+
+
+def _dot(corner: Sequence[int], stride: Sequence[int]) -> int:
+    return sum(position * step for position, step in zip(corner, stride, strict=True))

@@ -1,0 +1,251 @@
+"""Sharded state through the Checkpointer and the Pretrainer, on forked ranks."""
+
+import functools
+import gc
+import os
+import warnings
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from speechbrain.nnet.adapters import AdaptedModel, LoRA
+from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
+from torch.distributed.checkpoint import save as dcp_save
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from lowmem_ckpt import Checkpointer, Pretrainer
+from tests.sharded.models import Net, build, full, shard, train
+from tests.sharded.ranks import on_ranks
+from tests.support import assert_same
+
+WAYS = ("fsdp", "hsdp", "tp", "fsdp+tp")
+NEXT_STEPS = range(2, 4)
+
+
+def save_each_way(root):
+    expected = {}
+    for how in WAYS:
+        state = build(how)
+        train(state)
+        Checkpointer(root / how, state, buffer_size=256).save_checkpoint()
+        expected[how] = full(state), train(state, NEXT_STEPS)
+    return expected
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Checkpoints from four ranks and from one, each with its state and its next losses."""
+    root = tmp_path_factory.mktemp("saved")
+    expected = on_ranks(4, save_each_way, root)[0]
+    for name, make in (
+        ("plain", PlainCheckpointer),
+        ("safetensors", functools.partial(Checkpointer, format="safetensors")),
+    ):
+        state = build(None)
+        train(state)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "SpeechBrain's own averaging")
+            make(root / name, state).save_checkpoint()
+        expected[name] = full(state), train(state, NEXT_STEPS)
+    return root, expected
+
+
+def tensors_of(state):
+    moments = [t for of_one in state["optimizer"].state.values() for t in of_one.values()]
+    return [*state["optimizer"].param_groups[0]["params"], *moments]
+
+
+def addresses(state):
+    return [(t.to_local() if isinstance(t, DTensor) else t).data_ptr() for t in tensors_of(state)]
+
+
+def resume_each(ways, root, expected):
+    for how in ways:
+        for source, (values, losses) in expected.items():
+            state = build(how, seed=1)
+            checkpointer = Checkpointer(root / source, state, buffer_size=256)
+            assert checkpointer.recover_if_possible()
+            assert_same(full(state), values, f"{source} to {how}")
+            assert train(state, NEXT_STEPS) == pytest.approx(losses, rel=1e-5)
+
+            before = addresses(state)
+            checkpointer.recover_if_possible()
+            assert_same(full(state), values, f"{source} to live {how}")
+            assert addresses(state) == before
+
+
+@pytest.mark.parametrize(("count", "ways"), [(3, ["fsdp"]), (4, WAYS)])
+def test_every_layout_resumes_from_every_other(saved, count, ways):
+    on_ranks(count, resume_each, ways, *saved)
+
+
+def test_one_process_resumes_unsharded(saved):
+    resume_each([None], *saved)
+
+
+def test_dcp_converts_a_model_for_plain_torch(saved, tmp_path):
+    root, expected = saved
+    (folder,) = root.glob("fsdp/CKPT*/model.ckpt")
+    assert sorted(os.listdir(folder)) == [
+        ".metadata",
+        *(f"__{rank}_0.distcp" for rank in range(4)),
+        "shards.index",
+    ]
+    dcp_to_torch_save(folder, tmp_path / "model.pt")
+    model = Net(seed=1)
+    model.load_state_dict(torch.load(tmp_path / "model.pt"))
+    assert_same(full(model), expected["fsdp"][0]["model"])
+
+
+def other_optimizers_go_on_bit_for_bit(root):
+    kinds = {
+        "sgd": functools.partial(torch.optim.SGD, momentum=0.9),
+        "stateless": torch.optim.SGD,
+        "nadam": torch.optim.NAdam,
+        "adagrad": torch.optim.Adagrad,
+        "fused": functools.partial(torch.optim.AdamW, fused=True, amsgrad=True),
+    }
+    for name, kind in kinds.items():
+        first, second = build(make_optimizer=kind), build(make_optimizer=kind, seed=1)
+        train(first)
+        Checkpointer(root / name, first).save_checkpoint()
+        Checkpointer(root / name, second).recover_if_possible()
+        assert train(second, NEXT_STEPS) == train(first, NEXT_STEPS), name
+        assert_same(full(second), full(first), name)
+
+
+def unsharded_recoverables_are_files_as_ever(root):
+    def make(seed):
+        state = build(seed=seed)
+        schedule = torch.optim.lr_scheduler.StepLR(state["optimizer"], 1)
+        return {**state, "schedule": schedule, "teacher": Net(seed + 5)}
+
+    first, second = make(0), make(1)
+    train(first)
+    first["schedule"].step()
+    checkpoint = Checkpointer(root, first).save_checkpoint()
+    assert (checkpoint is None) == (dist.get_rank() > 0)
+    loaded = Checkpointer(root, second, verify="first").recover_if_possible()
+    assert_same(full(second), full(first))
+    assert_same(torch.load(loaded.paramfiles["teacher"]), full(first["teacher"]))
+
+
+def a_model_that_is_left_gathered_saves_and_loads(root):
+    first, second, words = build(), build(seed=1), torch.arange(4)
+    with torch.no_grad():
+        expected, _ = first["model"](words), second["model"](words)
+        assert not isinstance(second["model"].gate.weight, DTensor)
+        Checkpointer(root, first).save_checkpoint()
+        Checkpointer(root, second).recover_if_possible()
+        assert_same(second["model"](words), expected)
+
+
+def load_hooks_run_and_may_compute(root):
+    first, second, seen = build(), build(seed=1), []
+
+    def double(module, state_dict, prefix, *_):
+        state_dict[f"{prefix}weight"] = 2 * state_dict[f"{prefix}weight"]
+
+    second["model"].block[0].register_load_state_dict_pre_hook(double)
+    second["model"].register_load_state_dict_post_hook(lambda m, _: seen.append(full(m.gate)))
+    Checkpointer(root, first).save_checkpoint()
+    Checkpointer(root, second).recover_if_possible()
+    expected = full(first["model"])
+    expected["block.0.weight"] *= 2
+    assert_same(full(second["model"]), expected)
+    assert_same(seen, [full(first["model"].gate)])
+
+
+def a_pretrainer_starts_a_sharded_run(root):
+    old = Net(seed=3)
+    old.gate = torch.nn.Linear(6, 2)
+    root.mkdir(exist_ok=True)
+    torch.save(old.state_dict(), path := root / f"{dist.get_rank()}.ckpt")
+    model = shard(Net()).to(torch.bfloat16)
+    expected = {key: value.bfloat16() for key, value in old.state_dict().items()}
+    expected.update({f"gate.{key}": value for key, value in full(model.gate).items()})
+    pretrainer = Pretrainer(loadables={"model": model}, paths={"model": str(path)}, skip="gate")
+    pretrainer.collect_files()
+    pretrainer.load_collected()
+    assert_same(full(model), expected)
+
+
+def a_pretrainer_takes_a_sharded_checkpoint(root):
+    state = build()
+    Checkpointer(root, state).save_checkpoint(name="best")
+    for model in (Net(seed=1), shard(Net(seed=1), "tp")):
+        paths = {"model": str(root / "CKPT+best/model.ckpt")}
+        pretrainer = Pretrainer(root / "collected", {"model": model}, paths)
+        pretrainer.collect_files()
+        pretrainer.load_collected()
+        assert_same(full(model), full(state["model"]))
+
+
+def plain_dcp_can_have_written_it(root):
+    first = build()
+    train(first)
+    by_name = get_optimizer_state_dict(first["model"], first["optimizer"])
+    for name, optimizer_state in (("numbers", first["optimizer"].state_dict()), ("names", by_name)):
+        hooks = {
+            "model": lambda model, path: dcp_save(model.state_dict(), checkpoint_id=path),
+            "optimizer": lambda _, path, state=optimizer_state: dcp_save(state, checkpoint_id=path),
+        }
+        Checkpointer(root / name, first, custom_save_hooks=hooks).save_checkpoint()
+        second = build(seed=1)
+        Checkpointer(root / name, second).recover_if_possible()
+        assert_same(full(second), full(first), name)
+
+
+def an_adapted_model_saves_only_its_adapters(root):
+    def make(seed):
+        model = AdaptedModel(Net(), LoRA, target_layers=["block.0"], adapter_kwargs={"rank": 3})
+        torch.manual_seed(seed)
+        for parameter in filter(lambda p: p.requires_grad, model.parameters()):
+            torch.nn.init.normal_(parameter)
+        return fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+
+    first, second = make(0), make(1)
+    Checkpointer(root, {"model": first}).save_checkpoint()
+    checkpoint = Checkpointer(root, {"model": second}).recover_if_possible()
+    assert_same(full(second), full(first))
+    assert b"embedding" not in (checkpoint.paramfiles["model"] / ".metadata").read_bytes()
+
+
+def nothing_lingers(root):
+    first, second = build(), build(seed=1)
+    train(first)
+    Checkpointer(root, first).save_checkpoint()
+    gc.collect()
+    gc.disable()
+    files = os.listdir("/dev/fd")
+    Checkpointer(root, second).recover_if_possible()
+    Checkpointer(root, second).save_checkpoint()
+    state = second["optimizer"].state
+    moments = [weakref.ref(s["exp_avg"].to_local().untyped_storage()) for s in state.values()]
+    state.clear()
+    assert moments and not any(moment() is not None for moment in moments)
+    assert os.listdir("/dev/fd") == files
+    gc.enable()
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        other_optimizers_go_on_bit_for_bit,
+        unsharded_recoverables_are_files_as_ever,
+        a_model_that_is_left_gathered_saves_and_loads,
+        load_hooks_run_and_may_compute,
+        a_pretrainer_starts_a_sharded_run,
+        a_pretrainer_takes_a_sharded_checkpoint,
+        plain_dcp_can_have_written_it,
+        an_adapted_model_saves_only_its_adapters,
+        nothing_lingers,
+    ],
+)
+def test_on_two_ranks(check, tmp_path):
+    on_ranks(2, check, tmp_path)
