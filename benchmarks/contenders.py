@@ -3,6 +3,7 @@
 Peers are imported where they are used, so that one that is absent or broken stops no other.
 """
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from speechbrain.utils import checkpoints
 
 import lowmem_ckpt
 from benchmarks import floor, save_floor
-from benchmarks.results import FLOOR, OURS, SPEECHBRAIN, Skipped
+from benchmarks.results import FLOOR, OUR_FORMATS, OURS, OURS_AS_SAFETENSORS, SPEECHBRAIN, Skipped
 from benchmarks.workloads import State
 
 
@@ -69,6 +70,15 @@ class LowmemCkpt(SpeechBrain):
     @staticmethod
     def checkpointer_class() -> Any:
         return lowmem_ckpt.Checkpointer
+
+
+class LowmemCkptSafetensors(LowmemCkpt):
+    name = format = OURS_AS_SAFETENSORS
+    label = f"{OURS} (safetensors)"
+
+    @staticmethod
+    def checkpointer_class() -> Any:
+        return functools.partial(lowmem_ckpt.Checkpointer, format="safetensors")
 
 
 class TorchMmap(SpeechBrain):
@@ -233,6 +243,7 @@ CONTENDERS: dict[str, type[Contender]] = {
     contender.name: contender
     for contender in (
         LowmemCkpt,
+        LowmemCkptSafetensors,
         SpeechBrain,
         TorchMmap,
         Safetensors,
@@ -243,7 +254,7 @@ CONTENDERS: dict[str, type[Contender]] = {
         Floor,
     )
 }
-PEERS = tuple(name for name in CONTENDERS if name not in (OURS, FLOOR))
+PEERS = tuple(name for name in CONTENDERS if name not in (*OUR_FORMATS, FLOOR))
 # The other two are only ways to load.
 SAVERS = tuple(name for name in CONTENDERS if name not in (TorchMmap.name, SafetensorsPread.name))
 CHECKPOINTERS: dict[str, type[SpeechBrain]] = {OURS: LowmemCkpt, SPEECHBRAIN: SpeechBrain}

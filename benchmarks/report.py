@@ -1,12 +1,20 @@
 """The results as Markdown."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.devices import SIMULATED
 from benchmarks.markdown import table
-from benchmarks.results import FLOOR, GIB, MIB, OURS, SPEECHBRAIN, ScenarioResult
+from benchmarks.results import (
+    FLOOR,
+    GIB,
+    MIB,
+    OURS,
+    OURS_AS_SAFETENSORS,
+    SPEECHBRAIN,
+    ScenarioResult,
+)
 from benchmarks.runner import Settings
 from benchmarks.scenarios import LIST, SAVE, SCENARIOS, Scenario
 from benchmarks.targets import Verdict
@@ -100,18 +108,25 @@ def _live_floor_note(results: _Results) -> str:
     )
 
 
+def _by_format(results: _Results) -> Iterator[tuple[str, str, ScenarioResult]]:
+    for name, result in results.items():
+        yield SCENARIOS[name].title, OURS, result
+        if OURS_AS_SAFETENSORS in result.outcomes:
+            yield f"{SCENARIOS[name].title}, as safetensors", OURS_AS_SAFETENSORS, result
+
+
 def _other_cases(results: _Results) -> str:
     header = ["case", "state", OURS, "SpeechBrain", "floor", "speed over SpeechBrain"]
     header += ["extra host memory", "SpeechBrain's"]
     rows = [
         (
-            SCENARIOS[name].title,
+            title,
             _size(result),
-            *(_time(result, contender) for contender in (OURS, SPEECHBRAIN, FLOOR)),
-            _speedup(result, OURS),
-            *(_memory(result, contender, "host_peak") for contender in (OURS, SPEECHBRAIN)),
+            *(_time(result, contender) for contender in (ours, SPEECHBRAIN, FLOOR)),
+            _speedup(result, ours),
+            *(_memory(result, contender, "host_peak") for contender in (ours, SPEECHBRAIN)),
         )
-        for name, result in results.items()
+        for title, ours, result in _by_format(results)
     ]
     return table(header, rows, 2)
 
@@ -132,12 +147,12 @@ def _listings(results: _Results) -> str:
 def _device_memory(results: _Results) -> str:
     rows = [
         (
-            SCENARIOS[name].title,
+            title,
             _size(result),
             _bytes(result.missing_bytes),
-            *(_memory(result, contender, "device_peak") for contender in (OURS, SPEECHBRAIN)),
+            *(_memory(result, contender, "device_peak") for contender in (ours, SPEECHBRAIN)),
         )
-        for name, result in results.items()
+        for title, ours, result in _by_format(results)
     ]
     return table(("case", "state", "missing state", OURS, "SpeechBrain"), rows, 2)
 

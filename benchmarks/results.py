@@ -7,8 +7,11 @@ GIB = 1 << 30
 
 # The contenders that targets refer to. Every other one is a peer, and so is SpeechBrain.
 OURS = "lowmem_ckpt"
+OURS_AS_SAFETENSORS = "lowmem_ckpt-safetensors"
 SPEECHBRAIN = "speechbrain"
 FLOOR = "floor"
+# Each of these is held against the targets.
+OUR_FORMATS = (OURS, OURS_AS_SAFETENSORS)
 
 Trace = list[tuple[float, int]]  # seconds since the load started, and extra host bytes
 

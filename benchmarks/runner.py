@@ -20,7 +20,8 @@ from benchmarks.results import (
     FLOOR,
     GIB,
     MIB,
-    OURS,
+    OUR_FORMATS,
+    OURS_AS_SAFETENSORS,
     Measurement,
     Outcome,
     ScenarioResult,
@@ -89,7 +90,7 @@ class _Runner:
 
         if scenario.plotted and self._settings.plot:
             for name in names:
-                if name != FLOOR and result.valid(name):
+                if name not in (FLOOR, OURS_AS_SAFETENSORS) and result.valid(name):
                     with self._noting_problems(scenario, name, result):
                         best = result.outcomes[name].seconds
                         result.traces[name] = self._typical_trace(scenario, name, device, best)
@@ -147,7 +148,9 @@ class _Runner:
         _require("disk space", needed, shutil.disk_usage(self._folder).free)
 
     def _require_memory(self, workload: Workload, name: str) -> None:
-        copies = 1.1 if name == OURS else 3  # the state, a peer's copy of it, and the page cache
+        copies = (
+            1.1 if name in OUR_FORMATS else 3
+        )  # the state, a peer's copy of it, and the page cache
         needed = int(copies * workload.bytes_at(self._settings.scale))
         _require("memory", needed, host_memory.available())
 
@@ -229,4 +232,4 @@ def _require(resource: str, needed: int, free: int) -> None:
 
 
 def _log(scenario: Scenario, name: str, message: str) -> None:
-    print(f"{scenario.name:15}{name:21}{message}", file=sys.stderr, flush=True)
+    print(f"{scenario.name:15}{name:25}{message}", file=sys.stderr, flush=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from benchmarks.contenders import CHECKPOINTERS, CONTENDERS, SAVERS
 from benchmarks.devices import SIMULATED
-from benchmarks.results import FLOOR, OURS, SPEECHBRAIN
+from benchmarks.results import FLOOR, OUR_FORMATS, OURS, SPEECHBRAIN
 from benchmarks.workloads import (
     HUGE_TENSOR,
     REAL_MODEL,
@@ -24,7 +24,7 @@ class Scenario:
     name: str
     title: str
     workload: Workload
-    contenders: tuple[str, ...] = (OURS, SPEECHBRAIN, FLOOR)
+    contenders: tuple[str, ...] = (*OUR_FORMATS, SPEECHBRAIN, FLOOR)
     action: str = LOAD
     writer: str = SPEECHBRAIN  # of the folder that is listed
     fresh: bool = False  # the optimizer has no state yet
@@ -36,6 +36,10 @@ class Scenario:
     min_speedup: float | None = None  # over SpeechBrain
     races_peers: bool = False  # ahead of every peer, and close to the floor
     bounds_host_memory: bool = False
+
+    @property
+    def ours(self) -> list[str]:
+        return [name for name in OUR_FORMATS if name in self.contenders]
 
     def label(self, name: str) -> str:
         contender = CONTENDERS[name]
@@ -58,14 +62,27 @@ def _main(name: str, title: str, min_speedup: float, fresh: bool) -> Scenario:
 
 def _on_simulated_device(name: str, title: str, fresh: bool) -> Scenario:
     return Scenario(
-        name, title, TRANSFORMER, (OURS, SPEECHBRAIN), fresh=fresh, device=SIMULATED, max_rounds=1
+        name,
+        title,
+        TRANSFORMER,
+        (*OUR_FORMATS, SPEECHBRAIN),
+        fresh=fresh,
+        device=SIMULATED,
+        max_rounds=1,
     )
 
 
 def _tenfold(name: str, title: str, fresh: bool) -> Scenario:
     # Cold, because few machines can cache the files beside the state.
     return Scenario(
-        name, title, TENFOLD, (OURS,), fresh=fresh, cold=True, max_rounds=1, bounds_host_memory=True
+        name,
+        title,
+        TENFOLD,
+        OUR_FORMATS,
+        fresh=fresh,
+        cold=True,
+        max_rounds=1,
+        bounds_host_memory=True,
     )
 
 
@@ -90,7 +107,7 @@ SCENARIOS = {
             "cast",
             "One tensor, float32 to bfloat16",
             HUGE_TENSOR,
-            (OURS, SPEECHBRAIN),
+            (*OUR_FORMATS, SPEECHBRAIN),
             max_rounds=1,
             bounds_host_memory=True,
         ),
@@ -110,7 +127,7 @@ SCENARIOS = {
             "save-device",
             "Simulated device, save",
             TRANSFORMER,
-            (OURS, SPEECHBRAIN),
+            (*OUR_FORMATS, SPEECHBRAIN),
             SAVE,
             device=SIMULATED,
             max_rounds=1,

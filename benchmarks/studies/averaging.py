@@ -63,7 +63,7 @@ def run(settings: Settings, work_dir: Path) -> Study:
         rows.append(
             [
                 case.name,
-                f"{case.count} × {nbytes / MIB:,.0f} MiB",
+                f"{case.count} of {nbytes / MIB:,.0f} MiB",
                 *(f"{seconds[name]:.2f} s" for name in rounds),
                 *(f"{extra[name] / MIB:,.0f} MiB" for name in rounds),
             ]
