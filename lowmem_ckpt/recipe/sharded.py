@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from speechbrain.utils.checkpoints import Checkpoint
 from speechbrain.utils.distributed import ddp_prevent_block
@@ -110,3 +111,15 @@ def load_together(loader: Loader, checkpoint: Checkpoint) -> None:
 
 def _any_sharded(recoverables: Iterable[Recoverable]) -> bool:
     return any(is_sharded(recoverable.obj) for recoverable in recoverables)
+
+
+@contextlib.contextmanager
+def hidden_from_ddp(brain: Any) -> Iterator[None]:
+    """Inside, `brain.modules` lacks the sharded ones. DDP would average unrelated shards."""
+    modules = brain.modules
+    brain.modules = torch.nn.ModuleDict({n: m for n, m in modules.items() if not is_sharded(m)})
+    try:
+        yield
+        modules.update(brain.modules)
+    finally:
+        brain.modules = modules
