@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from speechbrain import Stage, core
 
-from lowmem_ckpt.recipe import agreement
+from lowmem_ckpt.recipe import agreement, sharded
 from lowmem_ckpt.recipe.training import outputs as batch_outputs
 from lowmem_ckpt.recipe.training import record as records
 from lowmem_ckpt.recipe.training.record import Record
@@ -107,6 +107,10 @@ class Brain(core.Brain):
             self.optimizers_step()
         self.on_fit_batch_end(batch, None, loss, should_step)
         return loss.detach().cpu()
+
+    def _wrap_distributed(self) -> None:
+        with sharded.hidden_from_ddp(self):
+            super()._wrap_distributed()
 
     def _fit_train(self, train_set: Any, epoch: int, enable: bool) -> None:
         fit_train = super()._fit_train

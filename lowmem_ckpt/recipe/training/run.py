@@ -225,7 +225,7 @@ class Run:
             try:
                 fit_valid(passes.Batches(loader, lambda: self._valid_batches(loader)))
             except AttributeError as error:
-                if not (may_lack_attributes and error.obj is self._brain):
+                if not may_lack_attributes or id(error.obj) != id(self._brain):
                     raise
                 # SpeechBrain would not have run this validation at all.
                 self._caveats.log(f"`on_stage_end` sets self.{error.name} after it saves.")
