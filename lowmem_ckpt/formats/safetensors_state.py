@@ -124,7 +124,7 @@ class _Decoder:
         if kind in ("tensor", "Parameter"):
             return self._tensor(content, kind, bool(fields.get("requires_grad")))
         if kind in _DICTS:
-            made = _DICTS[kind]()
+            made: dict[Any, Any] = _DICTS[kind]()
             for key, value in zip(content[::2], content[1::2], strict=True):
                 if type(value) is _Hole:
                     del self.holes[value]

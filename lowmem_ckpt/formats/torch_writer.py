@@ -71,7 +71,8 @@ class _Pickler(pickle.Pickler):
         return self._rebuild, (storage, *layout, obj.requires_grad, OrderedDict())
 
     def _reduce_produced(self, tensor: Produced) -> Any:
-        layout = 0, (*tensor.shape,), contiguous_stride(tensor.shape), False, OrderedDict()
+        hooks: OrderedDict[int, Any] = OrderedDict()
+        layout = 0, (*tensor.shape,), contiguous_stride(tensor.shape), False, hooks
         if kind := self._kinds.get(tensor.dtype):
             return self._rebuild, (_Storage(tensor, kind, tensor.dtype), *layout)
         storage = _Storage(tensor, torch.UntypedStorage, torch.uint8)
