@@ -7,7 +7,7 @@ import resource
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,8 @@ _CASES = [
 
 def run(settings: Settings, work_dir: Path) -> Study:
     isolation.preload(_MODULES.values())
-    rows, verdicts, data = [], [], {}
+    rows, data = [], {}
+    verdicts: list[Verdict] = []
     for case in _CASES:
         folder = work_dir / "checkpoints"
         nbytes = isolation.call(partial(_write, case, settings.scale, folder))
@@ -131,7 +132,10 @@ def _wrong(result: dict[str, torch.Tensor], paths: list[Path]) -> list[str]:
             state = torch.load(path, mmap=True)
             samples[inode] = {key: _sample(tensor) for key, tensor in state.items()}
     states = [samples[path.stat().st_ino] for path in paths]
-    means = {key: sum(state[key].float() for state in states) / len(paths) for key in states[0]}
+    means = {
+        key: reduce(torch.add, (state[key].float() for state in states)) / len(paths)
+        for key in states[0]
+    }
     expected = {key: values.fingerprint(means[key], states[0][key].dtype) for key in means}
     found = {key: values.fingerprint(_sample(tensor)) for key, tensor in result.items()}
     return values.differences(expected, found)

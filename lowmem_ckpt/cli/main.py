@@ -2,16 +2,21 @@
 
 import argparse
 import importlib
+import io
+import logging
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from lowmem_ckpt.cli import commands
-from lowmem_ckpt.cli.output import FINDING, MISUSE, UsageError, one_line
+from lowmem_ckpt.cli.output import FINDING, MISUSE, UsageError, one_line, warn
 from lowmem_ckpt.errors import CheckpointError
 
 PROGRAM = "lowmem-ckpt"
+# What a shell reports for a program that these signals end.
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,13 +24,38 @@ class _Parser(argparse.ArgumentParser):
         self.exit(MISUSE, f"{self.prog}: {one_line(message)} (see --help)\n")
 
 
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(record.getMessage())
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
+    # A name that the terminal's encoding lacks is no reason to stop.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = _parser().parse_args(arguments)
+    logger, handler = logging.getLogger("lowmem_ckpt"), _Warnings(logging.WARNING)
+    logger.addHandler(handler)
     try:
-        return options.run(options)
-    except (UsageError, CheckpointError, OSError) as error:
-        print(f"{PROGRAM} {options.command}: {one_line(error)}", file=sys.stderr)
+        status = options.run(options)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # As after `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+    except KeyboardInterrupt:
+        print(f"{PROGRAM} {options.command}: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except Exception as error:
+        is_expected = isinstance(error, UsageError | CheckpointError | OSError)
+        if sys.flags.dev_mode and not is_expected:
+            raise
+        text = error if is_expected else f"{error!r} (`python -X dev -m lowmem_ckpt` shows where)"
+        print(f"{PROGRAM} {options.command}: {one_line(text)}", file=sys.stderr)
         return MISUSE if isinstance(error, UsageError) else FINDING
+    finally:
+        logger.removeHandler(handler)
 
 
 def _parser() -> argparse.ArgumentParser:

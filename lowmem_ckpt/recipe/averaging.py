@@ -14,12 +14,13 @@ from lowmem_ckpt import background
 from lowmem_ckpt.collector import collector_paused
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.formats.tensor_file import TensorFile
-from lowmem_ckpt.recipe import legacy
+from lowmem_ckpt.recipe import adapters, legacy
+from lowmem_ckpt.recipe.steps import was_edited
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.alike import require_same_base
 from lowmem_ckpt.state.averaging import load_average
 from lowmem_ckpt.state.loaded_average import average_loaded
-from lowmem_ckpt.store import damage, listing
+from lowmem_ckpt.store import damage, listing, manifest
 from lowmem_ckpt.streaming.options import StreamOptions
 
 _TORCH_LOAD = torch.load
@@ -65,16 +66,40 @@ def average_checkpoints(
     is_default_averager = averager is _SPEECHBRAIN_AVERAGER
     if is_default_averager and not paths:
         raise ValueError("No state dicts to average.")
-    with damage.recording([Path(c.path) for c in chosen if getattr(c, "path", None)]):
+
+    def average(files: list[Path]) -> tuple[Any, frozen.Fingerprints]:
+        for path in files:
+            refuse_changed_link(path)
         if is_default_loader and is_default_averager:
             with collector_paused():
-                result = load_average(paths, rename_old_keys)
-            absent = frozen.left_out(result)
-        else:
-            states = _States(paths, _load if is_default_loader else _onto_cpu(parameter_loader))
-            result = average_loaded(states, paths) if is_default_averager else averager(states)
-            absent = states.left_out
-    return frozen.completed(result, absent) if absent and isinstance(result, dict) else result
+                result = load_average(files, rename_old_keys)
+            return result, frozen.left_out(result)
+        states = _States(files, _load if is_default_loader else _onto_cpu(parameter_loader))
+        result = average_loaded(states, files) if is_default_averager else averager(states)
+        return result, states.left_out
+
+    with damage.recording([Path(c.path) for c in chosen if getattr(c, "path", None)]):
+        result, absent = average(paths)
+        if not (absent and isinstance(result, dict)):
+            return result
+        if rests := rests_of(paths):
+            result.update(average(rests)[0])
+    return frozen.completed(result, absent)
+
+
+def rests_of(paths: list[Path]) -> list[Path]:
+    """The files with the buffers of an `AdaptedModel`, if all checkpoints have one."""
+    rests = list(map(adapters.rest_of, paths))
+    return rests if all(rest.exists() for rest in rests) else []
+
+
+def refuse_changed_link(path: Any) -> None:
+    """Such a file passes its own checksums. Only the manifest shows that it was written to."""
+    # A path that the user has put into a `Checkpoint` may mean anything to the user's loader.
+    if isinstance(path, Path) and path.is_file():
+        entry = (manifest.read(path.parent) or {}).get(path.name)
+        if entry and entry.link_inode:
+            was_edited(path, entry)
 
 
 class _States(Iterator[Any]):

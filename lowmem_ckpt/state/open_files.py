@@ -8,16 +8,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lowmem_ckpt.errors import Path, replaced
+from lowmem_ckpt.errors import CheckpointError, Path, replaced
+from lowmem_ckpt.formats import archive, torch_layouts
+from lowmem_ckpt.formats.dcp.layout import is_sharded_folder
+from lowmem_ckpt.formats.safetensors_header import START_SIZE, is_surely_safetensors
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import as_stored_tensor
 from lowmem_ckpt.state.alike import Place, leaves
 from lowmem_ckpt.streaming.options import StreamOptions
+from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import StoredTensor
 
 _MAX_OPEN = 64
 # An index takes about a kilobyte for each tensor.
 _MAX_INDEXED_TENSORS = 12_000
+_ROWS_PER_TENSOR = 16
 
 
 @dataclass
@@ -90,18 +95,46 @@ class OpenFiles:
                     raise
                 raise replaced(path) from None
             index = self._prepare(file.index)
-            found = ((place, as_stored_tensor(leaf)) for place, leaf in leaves(index))
-            opened = Opened(file, index, {place: stored for place, stored in found if stored})
+            opened = Opened(file, index, stored_tensors(index))
             if is_first_visit and self._on_first_visit:
                 self._on_first_visit(number, opened)
             on_error.pop_all()
-        if number == 0 or (
-            self._descriptors_left > 0 and len(opened.tensors) <= self._tensors_left
-        ):
+        # A sharded folder has a descriptor, and a row of each tensor's index, for each rank.
+        files = len(os.listdir(path)) if file.format == "dcp" else 1
+        cost = len(opened.tensors) * (1 + files // _ROWS_PER_TENSOR)
+        if number == 0 or (files <= self._descriptors_left and cost <= self._tensors_left):
             self._kept[number] = opened
-            self._descriptors_left -= 1
-            self._tensors_left -= len(opened.tensors)
+            self._descriptors_left -= files
+            self._tensors_left -= cost
         return opened
+
+
+def stored_tensors(index: Any) -> dict[Place, StoredTensor]:
+    found = ((place, as_stored_tensor(leaf)) for place, leaf in leaves(index))
+    return {place: stored for place, stored in found if stored}
+
+
+def holds_tensors(path: Path) -> bool:
+    """Whether a file that any hook may have written is one for `TensorFile`."""
+    if not os.path.isfile(path):
+        return is_sharded_folder(path)
+    with contextlib.closing(Source(path)) as source:
+        return (
+            is_surely_safetensors(source.read(0, START_SIZE))
+            or torch_layouts.is_old_format(source)
+            or torch_layouts.starts_with_index(source)
+            or _was_zipped_again(source)
+        )
+
+
+def _was_zipped_again(source: Source) -> bool:
+    """Then the index need not come first. NumPy's and TorchScript's zips are of other kinds."""
+    try:
+        names = archive.read_records(source) if torch_layouts.is_zip(source) else ()
+    except CheckpointError:
+        return False
+    last_parts = {name.rpartition("/")[2] for name in names}
+    return "data.pkl" in last_parts and "constants.pkl" not in last_parts
 
 
 def _identity(path: Path) -> tuple[int, ...]:

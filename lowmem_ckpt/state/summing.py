@@ -129,8 +129,7 @@ class Summer:
             skipped = _dot(part.corner, stored.stride) if part.start else 0
             space = self._raw_bytes[: part.numel * slot.dtype.itemsize]
             if (
-                hasattr(opened.file, "read_run")
-                and stored.dtype == slot.dtype
+                stored.dtype == slot.dtype
                 and same_layout(part.shape, stored.stride, slot.stride)
                 and opened.file.read_run(stored, skipped, space)
             ):

@@ -14,7 +14,7 @@ PREFIX = "CKPT"
 SUFFIX = ".ckpt"
 TORN = "it is missing though older checkpoints have it, so the save was probably cut off"
 
-_ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
+ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
 _ZIP_END_SIZE = 22
 _MAX_ZIP_COMMENT = 65535
 _ATTEMPTS = 1000
@@ -30,6 +30,8 @@ class Folder:
     has_manifest: bool
     # The cause, by the name of the file.
     damage: dict[str, str] = field(default_factory=dict)
+    # The names of the files that its manifest knows.
+    described: Collection[str] = ()
 
     def forget_damage_except(self, recoverables: Iterable[str]) -> None:
         wanted = {name + SUFFIX for name in recoverables}
@@ -54,7 +56,7 @@ def scan(root: Path, needs: Needs, log: damage.DamageLog) -> list[Folder]:
     for _ in range(_ATTEMPTS):
         for key in present - found.keys():
             try:
-                found[key] = _read(root / key[0], needs, log)
+                found[key] = read_folder(root / key[0], needs, log)
             except OSError:
                 if key in _candidates(root):
                     raise
@@ -88,7 +90,8 @@ def _candidates(root: Path) -> set[tuple[str, int]]:
         return {(e.name, e.inode()) for e in entries if e.name.startswith(PREFIX) and e.is_dir()}
 
 
-def _read(path: Path, needs: Needs, log: damage.DamageLog) -> Folder | None:
+def read_folder(path: Path, needs: Needs, log: damage.DamageLog) -> Folder | None:
+    """Return None if it is no checkpoint. Only `scan` can tell that one is torn."""
     names = os.listdir(path)
     if meta.FILE_NAME not in names:
         return None
@@ -97,7 +100,7 @@ def _read(path: Path, needs: Needs, log: damage.DamageLog) -> Folder | None:
     except manifest.NewerFormatError:
         entries = {}  # It can be listed. A load says why it cannot be read.
     files = files_of(path, names)
-    folder = Folder(path, None, files, entries is not None)
+    folder = Folder(path, None, files, entries is not None, described=entries or ())
     for name, cause in log.read(path, damage.FILE_NAME in names).items():
         # A missing file is damage only to those who need it.
         if name.removesuffix(SUFFIX) in needs.required or (path / name).exists():
@@ -110,12 +113,13 @@ def _read(path: Path, needs: Needs, log: damage.DamageLog) -> Folder | None:
     # Hooks may have written further files.
     for name in {*(entries or ()), *(name + SUFFIX for name in files)} - {meta.FILE_NAME}:
         never_empty = name.endswith(SUFFIX) and name[: -len(SUFFIX)] in needs.never_empty
-        if found := _visible_damage(f"{path}/{name}", (entries or {}).get(name), never_empty):
+        if found := visible_damage(f"{path}/{name}", (entries or {}).get(name), never_empty):
             folder.damage.setdefault(name, found)
     return folder
 
 
-def _visible_damage(path: str, entry: manifest.Entry | None, never_empty: bool) -> str | None:
+def visible_damage(path: str, entry: manifest.Entry | None, never_empty: bool) -> str | None:
+    """Return the cause, if a file's size, start or end shows that it is damaged."""
     try:
         size = os.stat(path).st_size
         if entry and size == entry.size:
@@ -135,7 +139,7 @@ def _visible_damage(path: str, entry: manifest.Entry | None, never_empty: bool) 
                 return _header_damage(file, size)
             if was_safetensors and size <= safetensors_header.LENGTH.size:
                 return "it is cut short"
-            is_zip = start.startswith(_ZIP_START) or (never_empty and _ZIP_START.startswith(start))
+            is_zip = start.startswith(ZIP_START) or (never_empty and ZIP_START.startswith(start))
             return "it is cut short" if is_zip and not _has_zip_end(file, size) else None
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError):
         return None  # Whether that matters is for a load to say.

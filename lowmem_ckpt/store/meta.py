@@ -33,7 +33,8 @@ def decode(data: bytes) -> dict[str, Any]:
     try:
         # Given bytes, YAML itself deals with a byte-order mark, UTF-16 and line ends.
         meta = yaml.load(data, _FastLoader if len(data) <= _SHORT_FILE else _Loader)
-        if b"python/" in data or b"\0" in data:
+        # An alias can make a value contain itself, or stand for billions of others.
+        if b"python/" in data or b"\0" in data or b"*" in data:
             meta = _Simplifier().plain(meta, "meta")
     except (yaml.YAMLError, RecursionError, TypeError, ValueError) as error:
         raise UnreadableMetaError(
@@ -100,7 +101,7 @@ def _construct_python(loader: Any, tag: str, node: yaml.Node) -> Any:
         fields = loader.construct_mapping(node, deep=True)
     if tag == "tuple":
         return tuple(fields["args"])
-    # Imported here, since only old files need NumPy or torch.
+    # Imported here, since only old files need NumPy.
     from lowmem_ckpt.store.old_meta import rebuild
 
     return rebuild(tag.partition(":")[2], fields)

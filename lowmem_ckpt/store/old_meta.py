@@ -5,14 +5,19 @@ Nothing that the file names is imported or called. Each known form is decoded fr
 
 import io
 import math
+import pickletools
 import re
-import warnings
+import struct
 from typing import Any
 
 import numpy as np
 
 _MAX_ELEMENTS = 1_000_000
 _NUMERIC_OR_TEXT = re.compile(r"[biufU]\d{1,4}")
+_STORAGE_DTYPES = {
+    "Double": "<f8", "Float": "<f4", "Half": "<f2", "BFloat16": "<u2", "Long": "<i8",
+    "Int": "<i4", "Short": "<i2", "Char": "i1", "Byte": "u1", "Bool": "?",
+}  # fmt: skip
 
 
 def rebuild(name: str, fields: dict[str, Any]) -> Any:
@@ -42,7 +47,7 @@ def _rebuild(name: str, fields: dict[str, Any]) -> Any:
         case "torch._utils._rebuild_tensor_v2" | "torch._utils._rebuild_tensor":
             values, offset, shape, stride = args[:4]
             if math.prod(max(1, size) for size in shape) <= _MAX_ELEMENTS:
-                return values.as_strided(shape, stride, offset)
+                return _view(values, offset, shape, stride)
         case "torch._utils._rebuild_parameter" | "torch.Size":
             return args[0]
         case "collections.OrderedDict" | "collections.Counter":
@@ -60,11 +65,21 @@ def _dtype(code: str) -> np.dtype[Any]:
     return np.dtype(code)
 
 
-def _storage(data: bytes) -> Any:
-    import torch
+def _storage(data: bytes) -> np.ndarray:
+    """Decode torch's pre-1.6 format. Importing torch would cost a listing seconds."""
+    file = io.BytesIO(data)
+    # Five pickles, which are only skimmed, then the number of elements and their bytes.
+    operations = [operation for _ in range(5) for operation in pickletools.genops(file)]
+    (kind,) = [str(argument) for code, argument, _ in operations if code.name == "GLOBAL"]
+    kind = kind.removeprefix("torch ").removesuffix("Storage")
+    (count,) = struct.unpack("<Q", file.read(8))
+    values = np.frombuffer(data, _STORAGE_DTYPES[kind], count, file.tell())
+    return (values.astype(np.uint32) << 16).view(np.float32) if kind == "BFloat16" else values
 
-    # torch's own function for this unpickles without any limits.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        storage = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-        return torch.empty(0, dtype=storage.dtype, device="cpu").set_(storage)
+
+def _view(values: np.ndarray, offset: int, shape: Any, stride: Any) -> np.ndarray:
+    """Indexing checks the bounds, which `as_strided` would not."""
+    positions = np.full(shape, offset)
+    for steps, step in zip(np.indices(shape, sparse=True), stride, strict=True):
+        positions += steps * step
+    return values[positions]

@@ -30,6 +30,10 @@ class Order:
     def value_of(self, checkpoint: Listed) -> Any:
         return self.by(checkpoint) if callable(self.by) else checkpoint.meta[self.by]
 
+    def has_rank(self, checkpoint: Listed) -> bool:
+        """Whether its value is neither NaN nor None."""
+        return _is_comparable(_as_number(self.value_of(checkpoint)))
+
 
 def rank(checkpoints: Iterable[C], order: Order) -> list[C]:
     """Sort from best to worst. The newer of two equals wins, and NaN or None comes last."""

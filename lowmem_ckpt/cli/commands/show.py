@@ -1,0 +1,87 @@
+"""Show a checkpoint's recoverables, and their tensors with dtypes and sizes.
+
+Only the indexes are read, so this is quick for any size, and needs no model code.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from lowmem_ckpt.cli import choosing, output
+from lowmem_ckpt.store.survey import Found, survey_one
+
+EXAMPLE = "lowmem-ckpt show results/save/CKPT+best --only model"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", type=Path, metavar="CKPT", help="a checkpoint, or one file")
+    choosing.add_names(parser, "--only", "the recoverables to show")
+    parser.add_argument("--summary", action="store_true", help="do not list each tensor")
+    parser.add_argument("--json", action="store_true", help="print an object")
+
+
+def run(options: argparse.Namespace) -> int:
+    found = _find(options.path)
+    choosing.require_known(options.only, found.files, options.path)
+    from lowmem_ckpt.cli.describing import describe
+
+    parts = describe(found, options.only or sorted(found.files))
+    for part in parts if options.summary else ():
+        del part["tensors"]
+    if options.json:
+        output.print_json(
+            {"path": found.path, "meta": found.meta, "recoverables": parts, "damage": found.damage}
+        )
+    else:
+        _print(found, parts)
+    return output.FINDING if found.damage else output.OK
+
+
+def _find(path: Path) -> Found:
+    choosing.require_existing(path)
+    if choosing.is_one_file(path):
+        return Found(path.parent, {}, {path.stem: path})
+    if choosing.is_one_checkpoint(path):
+        return survey_one(path)
+    latest = choosing.checkpoints_in(path)[-1]
+    raise output.UsageError(f"{path} holds checkpoints. Name one, such as {latest.path}.")
+
+
+def _print(found: Found, parts: list[dict[str, Any]]) -> None:
+    if found.meta:
+        moment = "at the end of" if found.meta["end-of-epoch"] else "in the middle of"
+        saved = f"saved {output.time_text(found.meta['unixtime'])}, {moment} an epoch"
+        print(output.one_line(f"{found.path}, {saved}"))
+        if text := output.meta_text(found.meta):
+            print(output.one_line(text))
+        print()
+    header = ["recoverable", "format", "size", "tensors", "elements", "dtypes"]
+    output.print_table([header, *map(_summary, parts)], right=[2, 3, 4])
+    for part in parts:
+        if part.get("tensors"):
+            print(f"\n{output.one_line(part['path'].name)}")
+            output.print_table(map(_tensor, part["tensors"]), right=[3], indent=2)
+    notes = [
+        *(
+            f'{part["path"].name} was saved with frozen="skip", and leaves out '
+            f"{output.counted(len(part['left_out']), 'tensor')}."
+            for part in parts
+            if part["left_out"]
+        ),
+        *(part["refusal"] for part in parts if part["refusal"]),
+        *(f"{found.path / name} is damaged: {cause}." for name, cause in found.damage.items()),
+    ]
+    if notes:
+        print("", *map(output.one_line, notes), sep="\n")
+
+
+def _summary(part: dict[str, Any]) -> list[str]:
+    dtypes = ", ".join(f"{name} {output.size_text(size)}" for name, size in part["dtypes"].items())
+    counts = [f"{part[key]:,}" if part["dtypes"] else "" for key in ("tensor_count", "elements")]
+    name = part["name"] + (" (rest)" if part["is_rest"] else "")
+    return [name, part["format"], output.size_text(part["size"]), *counts, dtypes]
+
+
+def _tensor(tensor: dict[str, Any]) -> list[object]:
+    tie = "" if tensor["tied_to"] is None else f"tied to {tensor['tied_to']}"
+    return [tensor["key"], tensor["dtype"], tensor["shape"], output.size_text(tensor["size"]), tie]

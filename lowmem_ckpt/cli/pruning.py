@@ -1,0 +1,166 @@
+"""What the `prune` command does: a plan as plain data, and then its execution."""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lowmem_ckpt.cli.choosing import LATEST, best_first
+from lowmem_ckpt.errors import CheckpointError
+from lowmem_ckpt.store import publishing, stripping, verifying
+from lowmem_ckpt.store.selection import Order
+from lowmem_ckpt.store.survey import Found, files_below, record_torn, size_of
+from lowmem_ckpt.store.verifying import Status
+
+KEEP, STRIP, DELETE = "keep", "strip", "delete"
+
+
+@dataclass(frozen=True)
+class Rules:
+    latest: int | None
+    best: int | None
+    order: Order | None
+    removes_damaged: bool
+    strip: list[str]
+
+
+@dataclass
+class Step:
+    found: Found
+    action: str = KEEP
+    reasons: list[str] = field(default_factory=list)
+    # What is stripped.
+    parts: list[Path] = field(default_factory=list)
+    # Whether others go because this one stays.
+    is_relied_on: bool = False
+
+
+class Plan:
+    """Making it changes nothing. Without `on_read`, which counts bytes, no data is read."""
+
+    def __init__(
+        self, checkpoints: list[Found], rules: Rules, on_read: Callable[[int], object] | None
+    ) -> None:
+        self._checkpoints, self._rules = checkpoints, rules
+        self._sizes = {found: size_of(found.path) for found in checkpoints}
+        self._verdicts: dict[Found, dict[str, verifying.Verdict]] = {}
+        self.steps = self._decide()
+        verifier = verifying.Verifier(on_read) if on_read else None
+        while verifier and (unread := [f for f in self._to_read() if f not in self._verdicts]):
+            for found in unread:
+                self._verdicts[found] = verifier.checkpoint(found)
+                found.damage = verifying.damage_in(self._verdicts[found])
+            self.steps = self._decide()
+
+    def bytes_freed(self) -> int:
+        """A file with several names counts only if all of them go."""
+        doomed = [step.found.path for step in self.steps if step.action == DELETE]
+        doomed += [part for step in self.steps for part in step.parts]
+        names: Counter[tuple[int, int]] = Counter()
+        freed = 0
+        for file in (f for path in doomed if not path.is_symlink() for f in files_below(path)):
+            with contextlib.suppress(FileNotFoundError):
+                status = file.lstat()
+                names[status.st_dev, status.st_ino] += 1
+                if names[status.st_dev, status.st_ino] == status.st_nlink:
+                    freed += status.st_size
+        return freed
+
+    def apply(self) -> None:
+        for step in self.steps:
+            found = step.found
+            # A save of plain SpeechBrain that is still going on looks damaged.
+            is_same = found.is_still_there() and size_of(found.path) == self._sizes[found]
+            if not is_same and (step.is_relied_on or step.action != KEEP):
+                raise CheckpointError(
+                    f"{found.path} has changed meanwhile, so nothing was removed."
+                )
+        staying = [step.found for step in self.steps if step.action != DELETE]
+        record_torn(staying)
+        for found in filter(self._verdicts.__contains__, staying):
+            verifying.record(found.path, self._verdicts[found])
+        publishing.clear_leftovers(self._checkpoints[0].path.parent)
+        # The damaged first: one that is torn would pass for whole without the older ones.
+        for step in sorted(self.steps, key=lambda step: not step.found.damage):
+            if step.action == DELETE:
+                publishing.delete(step.found.path)
+        for step in self.steps:
+            if step.action == STRIP:
+                stripping.strip(step.found.path, step.parts)
+            if step.action != DELETE and not step.found.path.is_symlink():
+                publishing.clear_leftovers(step.found.path)
+
+    def _to_read(self) -> list[Found]:
+        if self._rules.removes_damaged:
+            return self._checkpoints
+        removes_any = any(step.action != KEEP for step in self.steps)
+        return [step.found for step in self.steps if step.is_relied_on and removes_any]
+
+    def _decide(self) -> list[Step]:
+        rules = self._rules
+        steps = {
+            found: Step(found, reasons=list(self._excuses(found))) for found in self._checkpoints
+        }
+        ranked = [found for found, step in steps.items() if not step.reasons]
+        doomed = [found for found in steps if found.damage and rules.removes_damaged]
+        if rules.latest or rules.best:
+            kept = self._kept(ranked)
+            for found in ranked:
+                if found in kept:
+                    steps[found].reasons, steps[found].is_relied_on = kept[found], True
+                elif rules.order and not rules.latest and not rules.order.applies_to(found):
+                    steps[found].reasons = [f'it has no "{rules.order.by}"']
+                else:
+                    doomed.append(found)
+        free = publishing.spare_link_targets([found.path for found in doomed])
+        for found in doomed:
+            if found.path in free:
+                steps[found].action = DELETE
+            else:
+                steps[found].reasons.append("a link points to it")
+        self._add_stripping([s for s in steps.values() if s.action == KEEP], ranked)
+        return list(steps.values())
+
+    def _excuses(self, found: Found) -> Iterator[str]:
+        """Why a checkpoint is not ranked, so that it neither goes nor displaces another."""
+        for name, cause in sorted(found.damage.items()):
+            yield f"{name} is damaged: {cause}"
+        for name, verdict in self._verdicts.get(found, {}).items():
+            if verdict.status in (Status.MISSING, Status.UNREADABLE):
+                yield f"{name} is {verdict.status.value}"
+        if found.is_average:
+            yield "an average"
+        if found.path.is_symlink():
+            yield "a link"
+
+    def _kept(self, ranked: list[Found]) -> dict[Found, list[str]]:
+        rules, kept = self._rules, defaultdict(list)
+        if rules.order:
+            best = [
+                found for found in best_first(self._checkpoints, rules.order) if found in ranked
+            ]
+            for place, found in enumerate(best[: rules.best], 1):
+                kept[found].append(f"best {place}")
+        latest = best_first(ranked, LATEST) if rules.latest else []
+        for place, found in enumerate(latest[: rules.latest], 1):
+            kept[found].append(f"latest {place}")
+        # Under --test_only, recipes save one without an optimizer. Training cannot go on from it.
+        if len(latest) > 1 and latest[0].essentials < latest[1].essentials:
+            lacking = ", ".join(sorted(latest[1].essentials - latest[0].essentials))
+            kept[latest[1]].append(f"the latest with {lacking}")
+        return kept
+
+    def _add_stripping(self, staying: list[Step], ranked: list[Found]) -> None:
+        for name in dict.fromkeys(self._rules.strip):
+            holders = [s for s in staying if s.found in ranked and name in s.found.files]
+            if not holders:
+                continue
+            spared = holders[-1]
+            spared.reasons.append(f"the latest with {name}")
+            spared.is_relied_on = True
+            # A newer one that could not be read may yet be the one that a resume takes.
+            for step in staying[: staying.index(spared)]:
+                if not (step.found.damage or step.found.path.is_symlink()):
+                    step.parts += stripping.parts_of(step.found.path, [name])
+                    step.action = STRIP if step.parts else KEEP
