@@ -1,16 +1,17 @@
 """Removes `device` from calls of SpeechBrain's functions and methods."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import libcst as cst
 
-from lowmem_ckpt.migrate.names import AVERAGE_ON_CPU, FUNCTIONS, METHODS, public_name
+from lowmem_ckpt.migrate.callees import Callee, OwnMethods, callee_of
+from lowmem_ckpt.migrate.names import AVERAGE_ON_CPU
 from lowmem_ckpt.migrate.syntax import (
     Source,
     argument,
     is_name,
-    is_super,
     last_name,
     positional,
     string_value,
@@ -18,17 +19,10 @@ from lowmem_ckpt.migrate.syntax import (
 
 # Calls that only look a device up, and so can go with the argument.
 _LOOKUPS = {
-    *("buffers", "current_device", "device", "device_count", "format", "get", "get_rank"),
-    *("getattr", "getenv", "int", "is_available", "iter", "list", "parameters", "str"),
+    *("buffers", "current_device", "device", "device_count", "format", "get", "get_device"),
+    *("get_rank", "getattr", "getenv", "int", "is_available", "iter", "list", "parameters", "str"),
 }
-_CLASSES = ("Checkpointer", "Pretrainer")
-
-
-@dataclass(frozen=True)
-class Callee:
-    name: str
-    position: int
-    is_certain: bool = True
+_DEVICE = re.compile(r"device|cpu|cuda|gpu|\bdev\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -39,8 +33,7 @@ class Passed:
     siblings: Sequence[cst.CSTNode]
 
 
-def rewrite_calls(source: Source, own_methods: set[str]) -> None:
-    """`own_methods` are named like SpeechBrain's, but are defined here and need their device."""
+def rewrite_calls(source: Source, own_methods: OwnMethods) -> None:
     for call in source.all(cst.Call):
         if callee := callee_of(source, call.func, own_methods):
             _rewrite(source, call, callee, call.args)
@@ -48,56 +41,6 @@ def rewrite_calls(source: Source, own_methods: set[str]) -> None:
         for arg in call.args:
             if callee := callee_of(source, arg.value, own_methods):
                 _rewrite_indirect(source, call, arg, callee)
-
-
-def callee_of(source: Source, expression: cst.CSTNode, own_methods: set[str]) -> Callee | None:
-    node = source.definition(expression)
-    names = {public_name(name) for name, _ in source.origins(node)}
-    for name, position in FUNCTIONS.items():
-        if name in names:
-            return Callee(name, position, is_certain=len(names) == 1)
-    if isinstance(node, cst.Attribute):
-        receiver, name = node.value, node.attr.value
-    elif isinstance(node, cst.Call) and is_name(node.func, "getattr") and len(node.args) > 1:
-        receiver, name = node.args[0].value, string_value(node.args[1].value) or ""
-    else:
-        return None
-    if name not in METHODS:
-        return None
-    is_class = source.public_name(receiver) or isinstance(source.definition(receiver), cst.ClassDef)
-    kind = receiver if is_class else _type_of(source, receiver)
-    is_ours = derives_from_ours(source, kind) if kind else None
-    if is_ours is False:
-        return None
-    # Many libraries have a `load_checkpoint`. The other two names are SpeechBrain's alone.
-    is_certain = (
-        bool(is_ours) or name != "load_checkpoint" or _is_called_checkpointer(source, receiver)
-    )
-    if name in own_methods and not is_super(receiver):
-        is_certain = bool(kind and source.public_name(kind))
-    return Callee(name, METHODS[name] + bool(is_class), is_certain)
-
-
-def derives_from_ours(source: Source, kind: cst.CSTNode) -> bool | None:
-    """Whether a class is a Checkpointer or a Pretrainer, or None if this file does not tell."""
-    lineage = source.lineage(kind)
-    if any(source.public_name(base) in _CLASSES for base in lineage):
-        return True
-    return False if all(isinstance(base, cst.ClassDef) for base in lineage) else None
-
-
-def _type_of(source: Source, receiver: cst.CSTNode) -> cst.CSTNode | None:
-    if is_super(receiver) or is_name(receiver, "self"):
-        return source.enclosing(receiver, cst.ClassDef)
-    value = source.definition(receiver)
-    if isinstance(value, cst.Param) and value.annotation:
-        return value.annotation.annotation
-    return value.func if isinstance(value, cst.Call) else None
-
-
-def _is_called_checkpointer(source: Source, receiver: cst.CSTNode) -> bool:
-    names = (last_name(receiver), last_name(source.definition(receiver)))
-    return any("checkpointer" in name.lower() for name in names)
 
 
 def _rewrite_indirect(source: Source, call: cst.Call, function: cst.Arg, callee: Callee) -> None:
@@ -121,7 +64,7 @@ def _rewrite(source: Source, call: cst.Call, callee: Callee, args: Sequence[cst.
     leading = [arg for arg in positional(call) if arg in args][: callee.position + 1]
     unpacked = [arg for arg in args if arg.star]
     is_there = len(leading) > callee.position and not any(arg.star for arg in leading)
-    if is_there and (callee.is_certain or "device" in source.code(leading[-1]).lower()):
+    if is_there and (callee.is_certain or may_be_device(source, leading[-1])):
         found.append(Passed(leading[-1], call.args))
     for arg in list(unpacked):
         if arg.star == "**" and (entries := _entries(arg.value)) is not None:
@@ -210,6 +153,10 @@ def _is_removable(source: Source, call: cst.Call, callee: Callee, passed: Passed
     ):
         source.report(call, "note", AVERAGE_ON_CPU)
     return True
+
+
+def may_be_device(source: Source, arg: cst.Arg) -> bool:
+    return bool(_DEVICE.search(source.code(arg.with_changes(comma=cst.MaybeSentinel.DEFAULT))))
 
 
 def has_effects(node: cst.CSTNode) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import libcst as cst
 
 from lowmem_ckpt.migrate.names import HOOK_TABLES, LOAD_HOOK, PACKAGE, TRANSFER_HOOK
-from lowmem_ckpt.migrate.syntax import Function, Source, argument, is_name, last_name
+from lowmem_ckpt.migrate.syntax import Function, Source, argument, is_name, last_name, positional
 
 _MARKS = {"mark_as_loader": LOAD_HOOK, "mark_as_transfer": TRANSFER_HOOK}
 # The keyword and the position of the argument that holds hooks.
@@ -17,21 +17,30 @@ def registered_hooks(source: Source) -> dict[Function, int]:
     hooks: dict[Function, int] = {}
     for function in source.all(cst.FunctionDef):
         for decorator in function.decorators:
-            if position := _MARKS.get(source.public_name(decorator.decorator) or ""):
+            if position := _MARKS.get(_our_name(source, decorator.decorator)):
                 hooks[function] = position
     for expression, position in _registered(source):
         hook = source.definition(expression)
+        if isinstance(hook, cst.Call) and last_name(hook.func) == "partial":
+            bound = positional(hook)
+            if len(bound) == 1 and not argument(hook, "device"):
+                hook = source.definition(bound[0].value)
         package = (source.full_name(hook) or "").partition(".")[0]
         if isinstance(hook, Function):
             hooks[hook] = position
         elif (
-            isinstance(hook, cst.Name | cst.Attribute)
+            isinstance(hook, cst.Name | cst.Attribute | cst.Call)
             and package not in ("speechbrain", PACKAGE)
             and not is_name(hook, "None")
         ):
-            name = source.code(expression)
+            name = source.code(hook.func if isinstance(hook, cst.Call) else expression)
             source.report(expression, "note", f"check that the hook {name} needs no `device`")
     return hooks
+
+
+def _our_name(source: Source, node: cst.CSTNode) -> str:
+    """No other library has these marks, though a recipe's own module may hand them on."""
+    return source.public_name(node) or last_name(source.definition(node))
 
 
 def exported_hooks(source: Source) -> list[cst.FunctionDef]:
@@ -47,7 +56,7 @@ def exported_hooks(source: Source) -> list[cst.FunctionDef]:
 
 def _registered(source: Source) -> Iterator[tuple[cst.BaseExpression, int]]:
     for call in source.all(cst.Call):
-        ours, name = source.public_name(call.func) or "", last_name(call.func)
+        ours, name = _our_name(source, call.func), last_name(call.func)
         if ours in _MARKS and call.args:
             yield call.args[0].value, _MARKS[ours]
         elif name == "add_recoverable" and (arg := argument(call, "custom_load_hook", 2)):
@@ -75,6 +84,10 @@ def _registered(source: Source) -> Iterator[tuple[cst.BaseExpression, int]]:
 def _values(
     source: Source, table: cst.CSTNode, position: int
 ) -> Iterator[tuple[cst.BaseExpression, int]]:
+    for use in source.namesakes(table) if isinstance(table, cst.Name) else ():
+        entry = source.parent(use)
+        if isinstance(entry, cst.Subscript) and (value := source.assigned(entry)):
+            yield value, position
     table = source.definition(table)
     if isinstance(table, cst.Dict):
         yield from ((e.value, position) for e in table.elements if isinstance(e, cst.DictElement))

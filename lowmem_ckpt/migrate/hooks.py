@@ -1,10 +1,15 @@
 """Takes the `device` parameter from hooks and overrides, or makes it optional if it is needed."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import libcst as cst
 
-from lowmem_ckpt.migrate.calls import callee_of, derives_from_ours, has_effects
+from lowmem_ckpt.migrate import defaults
+from lowmem_ckpt.migrate.callees import OwnMethods, callee_of, derives_from_ours
+from lowmem_ckpt.migrate.calls import has_effects, may_be_device
 from lowmem_ckpt.migrate.hook_search import exported_hooks, registered_hooks
 from lowmem_ckpt.migrate.names import HOOK_METHODS, LOAD_HOOK, METHODS
 from lowmem_ckpt.migrate.syntax import (
@@ -44,18 +49,21 @@ def _ordered(function: Function) -> list[cst.Param]:
     return [*function.params.posonly_params, *function.params.params]
 
 
-def own_methods(source: Source) -> set[str]:
-    """The names of SpeechBrain's methods under which this file uses a device itself."""
-    names = set()
+def own_methods(source: Source) -> OwnMethods:
+    owners = defaultdict(list)
     for taker, is_override in _named_like_methods(source):
         if not is_override or any(_is_needed(source, use) for use in _uses(source, taker)):
-            names.add(taker.name)
-    return names
+            owners[taker.name].append(cast(cst.ClassDef, source.class_of(taker.function)))
+    return dict(owners)
 
 
 def rewrite_hooks(source: Source) -> None:
     """This follows the calls: what is left of `device` in a body shows whether it is needed."""
-    takers = _takers(registered_hooks(source))
+    registered = registered_hooks(source)
+    for function in registered:
+        _report_packed(source, function)
+    takers = _takers(registered)
+    _rewrite_direct_calls(source, takers)
     # In order of definition, so that a base class is settled before its subclasses.
     kept: list[Taker] = []
     for taker in sorted(takers, key=lambda taker: source.line(taker.function)):
@@ -70,8 +78,7 @@ def rewrite_hooks(source: Source) -> None:
         elif taker.name != "load_checkpoint" and not taker.parameter.default:
             message = f"other files' calls of {taker.name} lose their device: give it a default"
             source.report(taker.parameter, "note", message)
-    hooks = [taker.function for taker in takers]
-    for taker in _takers({f: LOAD_HOOK for f in exported_hooks(source) if f not in hooks}):
+    for taker in _takers({f: LOAD_HOOK for f in exported_hooks(source) if f not in registered}):
         _make_optional(source, taker)
     _report_direct_calls(source, {taker.name for taker in takers})
 
@@ -120,7 +127,7 @@ def _is_needed(source: Source, use: cst.Name) -> bool:
     for outer in source.ancestors(use):
         call = source.parent(outer)
         if isinstance(outer, cst.Arg) and isinstance(call, cst.Call):
-            callee = callee_of(source, call.func, set())
+            callee = callee_of(source, call.func, {})
             if callee and callee.is_certain and outer is argument(call, "device", callee.position):
                 return has_effects(outer.value)
     return not _deletion(source, use)
@@ -130,7 +137,7 @@ def _live_uses(source: Source, taker: Taker) -> list[cst.Name]:
     return [
         use
         for use in _uses(source, taker)
-        if not _deletion(source, use) and not source.edits.is_deleted(source.span(use)[0])
+        if not _deletion(source, use) and not source.is_removed(use)
     ]
 
 
@@ -158,7 +165,7 @@ def _may_be_passed(source: Source, taker: Taker) -> bool:
     """Whether a call in this file may still pass a device, or rely on its place."""
     for call in source.all(cst.Call):
         arg = _device_argument(source, call, taker)
-        if arg and not source.edits.is_deleted(source.span(arg)[0]):
+        if arg and not source.is_removed(arg):
             return True
         is_handed_on = any(last_name(arg.value) == taker.name for arg in call.args)
         is_rewritten = taker.name in METHODS
@@ -189,7 +196,12 @@ def _remove_forwarding(source: Source, taker: Taker, kept: list[Taker]) -> None:
         if not arg and last_name(call.func) in HOOK_METHODS:
             name = taker.parameter.name.value
             arg = next((arg for arg in call.args if is_name(arg.value, name)), None)
-        if arg and (arg.keyword or arg is positional(call)[-1]) and not has_effects(arg.value):
+        if (
+            arg
+            and not source.is_removed(arg)
+            and _is_last(call, arg)
+            and not has_effects(arg.value)
+        ):
             source.remove_items(call.args, [arg])
 
 
@@ -228,41 +240,78 @@ def _rewrite_parameter(source: Source, taker: Taker) -> None:
 def _make_optional(source: Source, taker: Taker) -> None:
     parameter, name = taker.parameter, taker.parameter.name.value
     uses = _live_uses(source, taker)
-    needs_object = any(isinstance(source.parent(use), cst.Attribute) for use in uses)
-    takers = (source.call_taking(use) for use in uses)
-    fails_on_none = needs_object or any(c and last_name(c.func) == "device" for c in takers)
-    if parameter.default and not (is_name(parameter.default, "None") and fails_on_none):
+    if parameter.default and not (
+        is_name(parameter.default, "None") and defaults.fails_on_none(source, uses)
+    ):
         if uses and is_name(parameter.default, "None"):
             source.report(parameter, "note", f"{taker.name} uses `{name}`, which is now None")
         return
-    has_torch = any(isinstance(b, cst.Import) for b in source.bindings("torch", taker.function))
-    if any(not other.default for other in taker.later) or (needs_object and not has_torch):
+    default = defaults.choose(source, taker.function, parameter, uses)
+    if default is None or any(not other.default for other in taker.later):
         source.report(parameter, "todo", f"give `{name}` a default: {taker.name} is not passed one")
         return
-    default = 'torch.device("cpu")' if needs_object else '"cpu"'
     if parameter.default:
         source.edits.replace(source.span(parameter.default), default)
     else:
         equals = " = " if parameter.annotation else "="
         source.edits.insert(source.span(parameter)[1], equals + default)
     if uses:
-        message = f"{taker.name} uses `{name}`, which is now the CPU: move what must be elsewhere"
-        source.report(parameter, "note", message)
+        now = "None" if default == "None" else "the CPU: move what must be elsewhere"
+        source.report(parameter, "note", f"{taker.name} uses `{name}`, which is now {now}")
 
 
-def _report_direct_calls(source: Source, own_hooks: set[str]) -> None:
+def _rewrite_direct_calls(source: Source, takers: list[Taker]) -> None:
     """Such as `normalizer._load(path, end_of_epoch=False, device=device)`."""
+    hooks = [taker.function for taker in takers]
+    for call, arg in _direct_calls(source):
+        name, end = last_name(call.func), argument(call, "end_of_epoch", 1)
+        if not (end and "end_of_epoch" in (last_name(end.value), last_name(end.keyword or end))):
+            continue
+        namesakes = [f for f in source.all(cst.FunctionDef) if f.name.value == name]
+        own = [taker.function for taker in _takers(dict.fromkeys(namesakes, LOAD_HOOK))]
+        # A hook of this file may want a real device, but another hook has none left to give.
+        is_handed_on = any(arg.value in _uses(source, taker) for taker in takers)
+        if own and not (is_handed_on and all(function in hooks for function in own)):
+            continue
+        if _is_last(call, arg) and not has_effects(arg.value):
+            source.remove_items(call.args, [arg])
+
+
+def _is_last(call: cst.Call, arg: cst.Arg) -> bool:
+    """No other argument would move into its place."""
+    return bool(arg.keyword) or arg is positional(call)[-1]
+
+
+def _direct_calls(source: Source) -> Iterator[tuple[cst.Call, cst.Arg]]:
+    """The calls of what may be a load hook that still pass a device, and that argument."""
     for call in source.all(cst.Call):
         name = last_name(call.func)
         if name not in HOOK_METHODS or not isinstance(call.func, cst.Attribute):
             continue
-        if name in own_hooks and is_super(call.func.value):
-            continue
         arg = argument(call, "device", 2)
         is_hook = name != "load" or argument(call, "end_of_epoch", 1)
-        if not (arg and is_hook and "device" in source.code(arg)):
-            continue
-        if not is_name(call.func.value, "self") and not source.edits.is_deleted(
-            source.span(arg)[0]
-        ):
+        if arg and is_hook and may_be_device(source, arg) and not source.is_removed(arg):
+            yield call, arg
+
+
+def _report_direct_calls(source: Source, own_hooks: set[str]) -> None:
+    for call, arg in _direct_calls(source):
+        name, receiver = last_name(call.func), cast(cst.Attribute, call.func).value
+        is_own = is_name(receiver, "self") or (name in own_hooks and is_super(receiver))
+        if not is_own and not (source.full_name(receiver) or "").startswith("torch"):
             source.report(arg, "note", f"if {name} is a checkpoint hook, delete the device")
+
+
+def _report_packed(source: Source, function: Function) -> None:
+    """A hook that takes its device out of `*args` or `**kwargs`."""
+    for parameter in (function.params.star_arg, function.params.star_kwarg):
+        if not isinstance(parameter, cst.Param):
+            continue
+        name = parameter.name.value
+        for use in source.uses(name, parameter):
+            outer = source.parent(use)
+            if parameter is function.params.star_kwarg:
+                if isinstance(outer, cst.Subscript) and last_name(outer) == "device":
+                    source.report(use, "todo", f"`{name}` no longer holds `device`")
+            elif isinstance(outer, cst.Subscript | cst.Assign):
+                source.report(use, "note", f"`{name}` no longer ends with a device")

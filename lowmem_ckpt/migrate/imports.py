@@ -7,7 +7,7 @@ import libcst as cst
 
 from lowmem_ckpt.migrate.moved import advice
 from lowmem_ckpt.migrate.names import PACKAGE, REPLACED
-from lowmem_ckpt.migrate.syntax import Import, Source, imported, last_name, module_of
+from lowmem_ckpt.migrate.syntax import Import, Source, imported, is_super, last_name, module_of
 
 _LINE_LENGTH = 88
 _NARROWER = "this check now fails for instances of SpeechBrain's own {}"
@@ -37,15 +37,15 @@ def _rewrite_dotted_names(source: Source) -> dict[cst.CSTNode, list[cst.Attribut
             continue
         origins = source.origins(node)
         old = [(name, statement) for name, statement in origins if name in REPLACED]
-        if not old or source.edits.is_deleted(source.span(node)[0]):
+        if not old or source.is_removed(node):
             continue
         new = f"{PACKAGE}.{node.attr.value}"
         if source.public_name(node) is None:
             source.report(node, "note", f"if this is SpeechBrain's, replace it with {new}")
         elif _is_assigned(source, node):
             source.report(node, "note", f"this patches SpeechBrain, and may not reach {new}")
-        elif _is_type_check(source, node):
-            # Ours are subclasses, so the check holds for both as it stands.
+        elif _is_type_check(source, node) or _is_skipped(source, node):
+            # Ours are subclasses, so this holds for both as it stands.
             continue
         elif not all(_imports_package(b) for b in source.bindings(PACKAGE, node)):
             source.report(node, "todo", f"use {new} here; a variable hides the name {PACKAGE}")
@@ -77,6 +77,12 @@ def _is_type_check(source: Source, node: cst.CSTNode) -> bool:
     if not call or last_name(call.func) not in ("isinstance", "issubclass"):
         return False
     return call.args[-1].value is node
+
+
+def _is_skipped(source: Source, node: cst.CSTNode) -> bool:
+    """`super(Brain, self)` skips the class, and with ours would land in SpeechBrain's."""
+    call = source.call_taking(node)
+    return bool(call and is_super(call) and call.args[0].value is node)
 
 
 def _imports_package(node: cst.CSTNode) -> bool:
@@ -145,7 +151,7 @@ def _unused(source: Source, statement: Import) -> list[cst.ImportAlias]:
         mention = re.compile(rf"(?<![\w./]){variable}\.\w|^{variable}$")
         if (
             uses
-            and all(source.edits.is_deleted(source.span(use)[0]) for use in uses)
+            and all(source.is_removed(use) for use in uses)
             and not any(mention.search(s.raw_value) for s in source.all(cst.SimpleString))
         ):
             unused.append(alias)
@@ -165,6 +171,8 @@ def _rewrite_statement(
         for use in source.uses(variable, statement):
             if _is_type_check(source, use):
                 source.report(use, "note", _NARROWER.format(alias.evaluated_name))
+            elif _is_skipped(source, use):
+                source.report(use, "note", f"this no longer skips SpeechBrain's own {variable}")
     if (
         isinstance(statement, cst.ImportFrom)
         and statement.module

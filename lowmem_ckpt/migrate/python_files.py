@@ -5,6 +5,7 @@ import io
 import re
 import tokenize
 import warnings
+from collections.abc import Callable
 
 import libcst as cst
 
@@ -14,12 +15,15 @@ from lowmem_ckpt.migrate.findings import UnreadableError
 from lowmem_ckpt.migrate.hooks import own_methods, rewrite_hooks
 from lowmem_ckpt.migrate.imports import rewrite_imports
 from lowmem_ckpt.migrate.moved import advice, may_use_moved
-from lowmem_ckpt.migrate.names import HOOK_METHODS, HOOK_TABLES, METHODS, REPLACED
+from lowmem_ckpt.migrate.names import HOOK_METHODS, HOOK_TABLES, METHODS, PACKAGE, REPLACED
 from lowmem_ckpt.migrate.syntax import Source
 
-_TAG = re.compile(r"!(?:new|name|apply|applyref):(speechbrain[\w.]+)")
+# A YAML tag, or a name alone, as `import_module` and `mock.patch` take it.
+_QUOTED = re.compile(
+    r"!(?:new|name|apply|applyref):(speechbrain[\w.]+)|\A['\"]?(speechbrain\.[\w.]+)['\"]?\Z"
+)
 _NAMES = {*REPLACED.values(), *METHODS, *HOOK_TABLES, "add_custom_hooks", "add_recoverable"}
-_ANY_WORD = re.compile("|".join([*_NAMES, "speechbrain", "device"]))
+_ANY_WORD = re.compile("|".join([*_NAMES, *HOOK_METHODS, "speechbrain", "device"]))
 
 
 def decode(data: bytes) -> tuple[str, str]:
@@ -47,16 +51,21 @@ def rewrite(text: str, *, is_package: bool) -> Edits:
             message = f"cannot parse: {getattr(error, 'msg', error)}"
             raise UnreadableError(getattr(error, "lineno", None) or 1, message) from None
         _rewrite(source, is_package)
+        _check_result(edits, cst.parse_module)
         return edits
     # libcst is a hundred times slower than `ast`, and most files have nothing for it.
     if _ANY_WORD.search(text) and _is_concerned(tree):
         _rewrite(Source(edits), is_package)
-        try:
-            _parse(edits.result())
-        except SyntaxError as error:
-            message = "cannot rewrite this layout without breaking it"
-            raise UnreadableError(error.lineno or 1, message) from None
+        _check_result(edits, _parse)
     return edits
+
+
+def _check_result(edits: Edits, parse: Callable[[str], object]) -> None:
+    try:
+        parse(edits.result())
+    except (SyntaxError, cst.ParserSyntaxError) as error:
+        line = error.lineno if isinstance(error, SyntaxError) else error.editor_line
+        raise UnreadableError(line or 1, "cannot rewrite this layout without breaking it") from None
 
 
 def _parse(text: str) -> ast.Module:
@@ -74,7 +83,7 @@ def _is_concerned(tree: ast.Module) -> bool:
             docstrings.add(node.value)
         elif isinstance(node, ast.Constant):
             text = node.value if isinstance(node.value, str) and node not in docstrings else ""
-            if text in METHODS or _TAG.search(text):
+            if text in METHODS or _QUOTED.search(text):
                 return True
         elif isinstance(node, ast.Call):
             may_pass = len(node.args) > 2 or any(k.arg == "device" for k in node.keywords)
@@ -93,14 +102,14 @@ def _rewrite(source: Source, is_package: bool) -> None:
     rewrite_calls(source, own_methods(source))
     rewrite_hooks(source)
     rewrite_imports(source, keep_unused=is_package)
-    _report_yaml_in_strings(source)
+    _report_names_in_strings(source)
     for function in source.all(cst.FunctionDef):
         names = [parameter.name.value for parameter in function.params.params]
         if function.name.value == "_call_load_hooks" and "device" in names:
             source.report(function, "todo", "this overrides a private method of SpeechBrain 0.5")
 
 
-def _report_yaml_in_strings(source: Source) -> None:
+def _report_names_in_strings(source: Source) -> None:
     strings: list[cst.SimpleString | cst.FormattedStringText] = [
         *source.all(cst.SimpleString),
         *source.all(cst.FormattedStringText),
@@ -108,10 +117,11 @@ def _report_yaml_in_strings(source: Source) -> None:
     for string in strings:
         if isinstance(source.parent(string), cst.Expr):
             continue
-        for tag in _TAG.finditer(string.value):
-            message = advice(tag[1])
-            if tag[1] in REPLACED:
-                message = f"if this string is YAML, use lowmem_ckpt.{REPLACED[tag[1]]} in it"
+        for match in _QUOTED.finditer(string.value):
+            name = match[1] or match[2]
+            message = advice(name)
+            if name in REPLACED:
+                message = f"this string names {name}: it may need {PACKAGE}.{REPLACED[name]}"
             if message:
-                line = source.line(string) + string.value.count("\n", 0, tag.start())
+                line = source.line(string) + string.value.count("\n", 0, match.start())
                 source.edits.report(source.edits.line_starts[line - 1], "note", message)

@@ -49,6 +49,9 @@ def _migrate_file(path: Path | files.Skipped, write: bool) -> Result:
         return Result(path, [Finding(0, "error", f"cannot read: {error.strerror}")])
     except (RecursionError, MemoryError):
         return Result(path, [Finding(1, "error", "cannot parse: it is nested too deeply")])
+    except Exception as error:
+        # Parsers have faults of their own, and the other files still deserve their turn.
+        return Result(path, [Finding(1, "error", f"cannot rewrite: {error!r}")])
 
 
 def _rewrite(path: Path, write: bool) -> Result:

@@ -119,6 +119,9 @@ class Source:
     def report(self, node: cst.CSTNode, kind: Kind, message: str) -> None:
         self.edits.report(self.edits.line_starts[self.line(node) - 1], kind, message)
 
+    def is_removed(self, node: cst.CSTNode) -> bool:
+        return self.edits.is_deleted(self.span(node)[0])
+
     def remove_items(self, items: Sequence[cst.CSTNode], removed: Sequence[cst.CSTNode]) -> None:
         owner = self.parent(items[0])
         self.edits.remove_items(
@@ -144,7 +147,7 @@ class Source:
         """The nodes that give `name` a value, except for the `= None` after a failed import."""
         scope = self._scopes.get(seen_from)
         found = {a.node for a in scope[name] if isinstance(a, Assignment)} if scope else set()
-        return sorted((n for n in found if not is_name(self._assigned(n), "None")), key=self.line)
+        return sorted((n for n in found if not is_name(self.assigned(n), "None")), key=self.line)
 
     def uses(self, name: str, binding: cst.CSTNode) -> list[cst.Name]:
         return [
@@ -163,8 +166,10 @@ class Source:
             return False
         return not any(isinstance(outer, Import) for outer in self.ancestors(node))
 
-    def _assigned(self, target: cst.CSTNode) -> cst.BaseExpression | None:
+    def assigned(self, target: cst.CSTNode) -> cst.BaseExpression | None:
         parent = self.parent(target)
+        if getattr(parent, "target", None) is not target:
+            return None
         statement = self.parent(parent) if isinstance(parent, cst.AssignTarget) else parent
         return statement.value if isinstance(statement, cst.Assign | cst.AnnAssign) else None
 
@@ -175,8 +180,36 @@ class Source:
             seen.add(node)
             bindings = self.bindings(node.value, node)
             if len(bindings) == 1 and not isinstance(bindings[0], Import):
-                node = self._assigned(bindings[0]) or bindings[0]
+                node = self.assigned(bindings[0]) or bindings[0]
         return node
+
+    def values(self, node: cst.CSTNode) -> list[cst.CSTNode]:
+        """All that this file assigns to a variable or an attribute, except for `None`."""
+        node = self.definition(node)
+        if isinstance(node, cst.Name):
+            return [self.assigned(found) or found for found in self.bindings(node.value, node)]
+        if not isinstance(node, cst.Attribute):
+            return [node]
+        assigned = (self.assigned(other) for other in self.namesakes(node))
+        return [v for v in assigned if v and not is_name(v, "None")]
+
+    def namesakes(self, node: cst.CSTNode) -> list[cst.CSTNode]:
+        """The expressions that are spelled like `node`, in its class if it starts at `self`."""
+        root = node
+        while isinstance(root, cst.Attribute | cst.Subscript):
+            root = root.value
+        if not isinstance(root, cst.Name):
+            return []
+        kind = cst.ClassDef if root.value == "self" else cst.FunctionDef
+        bindings = self.bindings(root.value, root)
+        outer = self.enclosing(bindings[0], kind) if bindings else None
+        return [
+            other
+            for other in self.all(type(node))
+            if last_name(other) == last_name(node)
+            and self.code(other) == self.code(node)
+            and self.is_inside(other, outer or self.module)
+        ]
 
     def origins(
         self, node: cst.CSTNode, seen: tuple[cst.CSTNode, ...] = ()
@@ -191,14 +224,16 @@ class Source:
         for binding in self.bindings(node.value, node):
             if isinstance(binding, Import):
                 found += [
-                    (full, binding) for _, name, full in imported(binding) if name == node.value
+                    (_unaliased(full), binding)
+                    for _, name, full in imported(binding)
+                    if name == node.value
                 ]
-            elif value := self._assigned(binding):
+            elif value := self.assigned(binding):
                 found += self.origins(value, (*seen, node))
             else:
                 found.append((None, binding))
         if not found:
-            names = [(f"{module_of(star)}.{node.value}", star) for star in self.stars]
+            names = [(_unaliased(f"{module_of(star)}.{node.value}"), star) for star in self.stars]
             found += [(name, star) for name, star in names if _is_in_star(name)]
         return found or [(None, node)]
 
@@ -227,7 +262,14 @@ class Source:
         return outer if is_method else None
 
 
+def _unaliased(full_name: str) -> str:
+    """A recipe's own module may hand on its `import speechbrain as sb`."""
+    return "speechbrain" if full_name.endswith(".sb") else full_name
+
+
 def _is_in_star(full_name: str) -> bool:
+    if full_name == "speechbrain":
+        return True
     modules = (name.rpartition(".")[0] for name in REPLACED)
     is_ours = public_name(full_name) in REPLACED.values()
     return is_ours or (full_name.startswith("speechbrain.utils.") and full_name in modules)

@@ -35,8 +35,10 @@ CASES = {
         Checkpointer.load_checkpoint(c, found)
     """,
     "other uses": """
-        from fairseq import average_checkpoints
+        def average_checkpoints(paths, device): ...
         average_checkpoints(paths, device=device)
+        sb.utils.checkpoints.torch_patched_state_dict_load(path, device)
+        config.custom_hooks[0](runner, batch, outputs)
         load_checkpoint(path, device=device)
         torch.zeros(2, device=device).to(device)
         c.recover_if_possible(ckpt_predicate=made(device=device))
@@ -57,6 +59,59 @@ CASES = {
         +     c.load_checkpoint(found)
             engine.load_checkpoint(found, device=device) <- note: if this is SpeechBrain's
             engine.load_checkpoint(folder, tag)
+    """,
+    "a checkpointer by another name": """
+        from lowmem_ckpt import Checkpointer
+        class A:
+            def __init__(self):
+                self.saver = None
+                self.saver = Checkpointer("save")
+            def resume(self):
+        -         self.saver.load_checkpoint(found, "cuda:0")
+        +         self.saver.load_checkpoint(found)
+        class B:
+            def resume(self):
+                self.saver.load_checkpoint(found, "cuda:0") <- note: if this is SpeechBrain's
+        def f(c):
+        -     c.load_checkpoint(c.find_checkpoint(), where)
+        +     c.load_checkpoint(c.find_checkpoint())
+        def g(c):
+            c.load_checkpoint(found, dev) <- note: if this is SpeechBrain's
+        twice = Checkpointer("a")
+        twice = Checkpointer("b")
+        - twice.load_checkpoint(found, device=d)
+        + twice.load_checkpoint(found)
+    """,
+    "another library's checkpointer": """
+        from fvcore.common.checkpoint import Checkpointer
+        checkpointer = Checkpointer(model)
+        checkpointer.load_checkpoint(path, device=d) <- note: if this is SpeechBrain's
+    """,
+    "a namesake beside the real one": """
+        import lowmem_ckpt, torch
+        from fvcore.common.checkpoint import Checkpointer
+        class ASR(lowmem_ckpt.Brain):
+            def load_checkpoint(self, path, device):
+                return torch.load(path, device)
+            def on_fit_start(self):
+                self.load_checkpoint(path, device=self.device)
+        -         self.checkpointer.load_checkpoint(found, device=self.device)
+        +         self.checkpointer.load_checkpoint(found)
+        class Model(torch.nn.Module):
+            def recover_if_possible(self, device=None): ...
+        Model().recover_if_possible(device=d)
+        checkpointer = Checkpointer(model)
+        checkpointer.load_checkpoint(path, device=d) <- note: if this is SpeechBrain's
+    """,
+    "through the recipe's own module": """
+        from common import *
+        + import lowmem_ckpt
+        from helpers import torch_recovery
+        - sb.utils.checkpoints.average_checkpoints(found, "model", device="cpu")
+        + lowmem_ckpt.average_checkpoints(found, "model")
+        average_checkpoints(found, "model", device=d) <- note: if this is SpeechBrain's
+        torch_recovery(model, path, True, device) <- note: if this is SpeechBrain's
+        torch_recovery(model, path, True)
     """,
     "comments": """
         c.recover_if_possible(
@@ -124,7 +179,14 @@ CASES = {
             return state["w"] @ inputs
     """,
     "a hook that is called directly": """
-        norm._load(path, end_of_epoch=False, device=device) <- note: checkpoint hook
+        - norm._load(path, end_of_epoch=False, device=device)
+        + norm._load(path, end_of_epoch=False)
+        counts.load(path, True, "cpu") <- note: checkpoint hook
+        hook = get_default_hook(model, DEFAULT_TRANSFER_HOOKS)
+        - hook(path, device=device)
+        + hook(path)
+        - DEFAULT_LOAD_HOOKS[Module](model, path, True, device)
+        + DEFAULT_LOAD_HOOKS[Module](model, path, True)
         clip.load("ViT", device=device)
     """,
 }

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import libcst
 import pytest
 
 from tests.support import run_python
@@ -130,6 +131,19 @@ def test_bad_files_are_listed_and_the_rest_is_done(migrate):
     assert run.status == 1 and good.read_bytes() == NEW
     assert [line.partition(": error: ")[0] for line in run.err.splitlines()[:-1]] == list(bad)
     assert all(Path(place.partition(":")[0]).read_bytes() == data for place, data in bad.items())
+
+
+def test_a_fault_of_the_parser_stops_only_its_file(migrate, monkeypatch):
+    bad, good = put("a.py"), put("b.yaml", OLD_YAML.encode())
+    monkeypatch.setattr(libcst, "parse_module", lambda _: [][0])
+    run = migrate("--write", ".")
+    assert run.status == 1 and "a.py:1: error: cannot rewrite: IndexError" in run.err
+    assert (bad.read_bytes(), good.read_bytes()) == (OLD, NEW_YAML.encode())
+
+
+def test_the_syntax_of_later_pythons(rewrite):
+    later = b"type Pair[T] = tuple[T, T]\n"
+    assert rewrite(later + OLD) == (later + NEW, [])
 
 
 @pytest.mark.parametrize(

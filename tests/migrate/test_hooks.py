@@ -1,6 +1,12 @@
 """Hooks and overrides lose `device`, or keep working with it."""
 
 import pytest
+import torch
+from speechbrain.nnet.schedulers import NewBobScheduler
+from speechbrain.utils import checkpoints
+
+import lowmem_ckpt
+from tests.support import save_state
 
 IMPORTS = """
         from lowmem_ckpt import Checkpointer, Pretrainer, torch_recovery
@@ -96,6 +102,62 @@ CASES = {
         def g(self, path, end, device, more): <- todo: a default
             return device
     """,
+    "torch is not there when the default is computed": """
+        if TYPE_CHECKING:
+            import torch
+        @mark_as_loader
+        - def a(self, path, end, device: "torch.device"):
+        + def a(self, path, end, device: "torch.device" = "cpu"): <- note: now the CPU
+            read(path, device)
+        @mark_as_loader
+        def b(self, path, end, device): <- todo: a default
+            return device.type
+        import torch
+    """,
+    "packed": """
+        @mark_as_transfer
+        def a(self, path, **options):
+            read(path, options["device"]) <- todo: no longer holds
+        @mark_as_loader
+        def b(self, path, *args, **options):
+            end, device = args <- note: no longer ends
+            read(*args, options.get("device"))
+    """,
+    "marked through the recipe's own module": """
+        import common
+        @common.mark_as_loader
+        - def load(self, path, end, device): ...
+        + def load(self, path, end): ...
+    """,
+    "forwarded to the hooks of its parts": """
+        class A:
+            @mark_as_loader
+        -     def load(self, path, end_of_epoch, device):
+        +     def load(self, path, end_of_epoch):
+        -         self.scheduler.load(path, end_of_epoch, device)
+        +         self.scheduler.load(path, end_of_epoch)
+        -         self.norm._load(path, end_of_epoch=False, device=device)
+        +         self.norm._load(path, end_of_epoch=False)
+    """,
+    "forwarded to what only looks like a hook": """
+        class Table:
+            def load(self, path, end_of_epoch, device): ...
+        class A:
+            @mark_as_loader
+        -     def recover(self, path, end_of_epoch, device):
+        +     def recover(self, path, end_of_epoch, device="cpu"): <- note: now the CPU
+                self.table.load(path, end_of_epoch, device) <- note: checkpoint hook
+    """,
+    "registered in other ways": """
+        - def a(obj, path, end, device): ...
+        + def a(obj, path, end): ...
+        - def b(obj, path, end, device, strict=False): ...
+        + def b(obj, path, end, device="cpu", strict=False): ...
+        hooks = {"b": partial(b, strict=True)}
+        hooks["a"] = a
+        hooks["c"] = make_hook() <- note: the hook make_hook
+        Checkpointer("save", custom_load_hooks=hooks)
+    """,
     "forwarded": """
         class A(Scheduler):
             @mark_as_loader
@@ -140,7 +202,7 @@ CASES = {
         -     def load(self, path, end, device):
         +     def load(self, path, end, device="cpu"):
                 del device
-        A().load(path, True, "cpu")
+        A().load(path, True, "cpu") <- note: checkpoint hook
     """,
     "called under another name": """
         class A:
@@ -200,7 +262,7 @@ CASES = {
     "an override that uses it": """
         class Mine(Checkpointer):
         -     def load_checkpoint(self, checkpoint, device):
-        +     def load_checkpoint(self, checkpoint, device="cpu"): <- note: now the CPU
+        +     def load_checkpoint(self, checkpoint, device=None): <- note: now None
         -         super().load_checkpoint(checkpoint, device)
         +         super().load_checkpoint(checkpoint)
                 self.model.to(device)
@@ -222,3 +284,41 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_case(check, name):
     check(IMPORTS + CASES[name])
+
+
+BODIES = [
+    "self.seen = torch.load(path, map_location=device)['weight'].item() == 1",
+    "self.seen = torch.zeros(1, device=device).to(device).is_cpu",
+    "self.seen = device.type == 'cpu' and device.index is None",
+    "self.seen = device.startswith('cpu')",
+    "self.seen = 'cuda' not in device",
+    "self.seen = device == 'cpu'",
+    "self.seen = (lambda where: where.type == 'cpu')(device)",
+    "self.device = device; self.seen = self.device.type == 'cpu'",
+    # The meta device stands for a GPU, which the model must not leave.
+    "self.model.to(device); self.seen = self.model.weight.is_meta",
+    "self.scheduler.load(self.saved, end_of_epoch, device); self.seen = True",
+]
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+@pytest.mark.parametrize("body", BODIES)
+def test_a_hook_that_uses_its_device_still_works(rewrite, tmp_path, monkeypatch, body):
+    old = f"""if True:
+        import torch
+        from speechbrain.utils.checkpoints import mark_as_loader
+        class Thing:
+            @mark_as_loader
+            def recover(self, path, end_of_epoch, device):
+                {body}
+    """
+    namespace = {}
+    exec(rewrite(old.encode())[0], namespace)
+    thing = namespace["Thing"]()
+    monkeypatch.setitem(checkpoints.DEFAULT_LOAD_HOOKS, type(thing), type(thing).recover)
+    thing.model = torch.nn.Linear(1, 1, device="meta")
+    thing.scheduler, thing.saved = NewBobScheduler(1.0), tmp_path / "scheduler"
+    thing.scheduler.save(thing.saved)
+    save_state(tmp_path, {"weight": torch.ones(1)}, "thing")
+    lowmem_ckpt.Checkpointer(tmp_path, {"thing": thing}).recover_if_possible()
+    assert thing.seen

@@ -178,6 +178,8 @@ CASES = {
         sb.utils.checkpoints.torch_save = save <- note: patches
         isinstance(x, (int, sb.Brain))
         isinstance(x, Brain) <- note: SpeechBrain's own Brain
+        super(sb.Brain, self).__init__()
+        super(Brain, self).__init__() <- note: no longer skips
     """,
     "moved": """
         import speechbrain as sb
@@ -188,6 +190,17 @@ CASES = {
         from speechbrain.lobes.augment import SpecAugment <- note: is gone
         sb.pretrained.VAD.from_hparams() <- note: speechbrain.inference.VAD
         pretrained.VAD, sb.pretrained_models, model.pretrained
+    """,
+    "from the recipe's own module": """
+        from common import sb
+        + import lowmem_ckpt
+        - class A(sb.Brain): ...
+        + class A(lowmem_ckpt.Brain): ...
+    """,
+    "names in strings": """
+        import_module("speechbrain.pretrained") <- note: moved to speechbrain.inference
+        patch("speechbrain.core.Brain") <- note: lowmem_ckpt.Brain
+        getLogger("speechbrain.core"), print("see speechbrain.pretrained")
     """,
     "YAML in a string": """
         '''c: !new:speechbrain.utils.checkpoints.Checkpointer'''

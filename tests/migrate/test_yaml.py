@@ -4,6 +4,7 @@ import pytest
 from hyperpyyaml import load_hyperpyyaml
 
 import lowmem_ckpt
+from lowmem_ckpt.migrate.edits import Edits
 
 MODULE = "speechbrain.utils.checkpoints"
 
@@ -56,6 +57,23 @@ CASES = {
         h: !name:torch.zeros
             device: cpu
     """,
+    "no value": """
+        a: !name:lowmem_ckpt.torch_recovery
+        -     device:
+        b: !name:lowmem_ckpt.torch_recovery
+        -     device:  # none
+        +     # none
+            end_of_epoch:
+        c: !name:lowmem_ckpt.torch_recovery
+        -     device: !PLACEHOLDER
+        - d: !name:lowmem_ckpt.torch_recovery {device: , end_of_epoch: true}
+        + d: !name:lowmem_ckpt.torch_recovery {end_of_epoch: true}
+    """,
+    "YAML 1.2": f"""
+        marks: [?a, :b, http://x/?q=1]
+        - a: &my.saver !new:{MODULE}.Checkpointer {{"checkpoints_dir":"save"}}
+        + a: &my.saver !new:lowmem_ckpt.Checkpointer {{"checkpoints_dir":"save"}}
+    """,
     "the only keyword of _kwargs": """
         g: !applyref:lowmem_ckpt.torch_parameter_transfer
             _args: [a, b]
@@ -71,6 +89,10 @@ CASES = {
             device: *device <- todo: never taken
             custom_hooks:
                 model: !name:hooks.transfer <- note: hooks.transfer
+                other: !ref <hook> <- note: <hook>
+        d: !apply:speechbrain.utils.distributed.run_on_main
+            func: !name:lowmem_ckpt.Pretrainer.load_collected <- note: passes a device on
+            kwargs: {device: cpu}
     """,
     "moved": """
         a: !new:speechbrain.lobes.augment.SpecAugment <- note: is gone
@@ -84,6 +106,26 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_case(check, name):
     check(CASES[name], "hparams.yml")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a:\n\tb: 1\n    c: 2\n", "2 is indented with a tab"),
+        ("a:\xa01\nb: 2\n", "1 has a no-break"),
+    ],
+)
+def test_an_invisible_cause_is_named(rewrite, text, cause):
+    new, (finding,) = rewrite(text.encode(), "hparams.yaml")
+    assert new == text.encode() and finding["kind"] == "error" and cause in finding["message"]
+
+
+def test_a_rewrite_that_would_change_the_meaning_is_refused(rewrite, monkeypatch):
+    old = f"a: !name:{MODULE}.torch_recovery\n  device: cpu\nb: 1\n".encode()
+    result = Edits.result
+    monkeypatch.setattr(Edits, "result", lambda edits: result(edits).replace("b:", "  b:"))
+    new, (finding,) = rewrite(old, "hparams.yaml")
+    assert (new, finding["kind"], finding["line"]) == (old, "error", 2)
 
 
 def test_hyperpyyaml_loads_the_result(rewrite):

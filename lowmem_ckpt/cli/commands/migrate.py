@@ -8,13 +8,12 @@ also while a rewrite or a todo is left.
 
 import argparse
 import dataclasses
-import json
 import sys
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lowmem_ckpt.cli.output import FINDING, OK, UsageError, one_line
+from lowmem_ckpt.cli.output import FINDING, OK, UsageError, counted, one_line, print_json
 
 if TYPE_CHECKING:
     from lowmem_ckpt.migrate.rewriting import Result
@@ -58,10 +57,10 @@ def run(options: argparse.Namespace) -> int:
     kinds = Counter(finding.kind for result in results for finding in result.findings)
     changed = sum(result.is_written if options.write else bool(result.diff) for result in results)
     if options.json:
-        print(json.dumps([_as_json(r) for r in results if r.diff or r.findings], indent=2))
+        print_json([_as_json(result) for result in results if result.diff or result.findings])
     else:
-        summary = [f"{_count(changed, 'file')} {'rewritten' if options.write else 'to rewrite'}"]
-        summary += [_count(count, kind) for kind, count in sorted(kinds.items())]
+        summary = [f"{counted(changed, 'file')} {'rewritten' if options.write else 'to rewrite'}"]
+        summary += [counted(count, kind) for kind, count in sorted(kinds.items())]
         hint = " Apply the changes with --write." if changed and not options.write else ""
         print(f"{', '.join(summary)}.{hint}", file=sys.stderr)
     return FINDING if kinds["error"] or (options.check and (changed or kinds["todo"])) else OK
@@ -95,7 +94,3 @@ def _as_json(result: "Result") -> dict[str, object]:
         "written": result.is_written,
         "findings": [dataclasses.asdict(finding) for finding in result.findings],
     }
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
