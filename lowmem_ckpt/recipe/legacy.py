@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -48,7 +48,10 @@ def without_device(hook: Callable[..., Any], arguments: int) -> Callable[..., An
     if parameter is None:
         return hook
     signature = inspect.signature(hook)
-    _warn_of_hook(hook, parameter.name)
+    function = _function_of(hook)
+    if function:
+        _warn_of_hook(function, parameter.name)
+    moves_things = function is not None and "to" in function.__code__.co_names
 
     @functools.wraps(hook)
     def with_device(*args: Any, **kwargs: Any) -> Any:
@@ -56,7 +59,7 @@ def without_device(hook: Callable[..., Any], arguments: int) -> Callable[..., An
         if parameter.name in bound.arguments:
             return hook(*args, **kwargs)
         obj = next(iter(bound.arguments.values()))
-        bound.arguments[parameter.name] = _device_for(obj)
+        bound.arguments[parameter.name] = _device_for(obj, moves_things)
         homes = {name: buffer.device for name, buffer in _own_buffers(obj).items()}
         result = hook(*bound.args, **bound.kwargs)
         for name, buffer in _own_buffers(obj).items():
@@ -89,42 +92,57 @@ def _device_parameter(hook: Callable[..., Any], arguments: int) -> inspect.Param
     return missing[0] if is_fourth or missing[0].name == "device" else None
 
 
-def _device_for(obj: object) -> torch.device:
+def _device_for(obj: object, moves_things: bool) -> torch.device:
     """A hook replaces the tensors in plain attributes, so those have to arrive where they live.
 
-    Parameters, buffers and optimizer state are copied into, which works from the CPU.
+    Parameters, buffers and optimizer state are copied into, which works from the CPU, unless the
+    hook goes on with `model.to(device)`.
     """
     if isinstance(obj, torch.optim.Optimizer):
         return torch.device("cpu")
     buffers = set(map(id, _own_buffers(obj).values()))
+    held = list(_held_by(obj))
+    tensors = [v for v in held if isinstance(v, torch.Tensor)]
+    if moves_things:
+        for module in (v for v in (obj, *held) if isinstance(v, torch.nn.Module)):
+            tensors += [*module.parameters(), *module.buffers()]
+    else:
+        tensors = [
+            t for t in tensors if not (isinstance(t, torch.nn.Parameter) or id(t) in buffers)
+        ]
+    return next((t.device for t in tensors if not (t.is_cpu or t.is_meta)), torch.device("cpu"))
+
+
+def _held_by(obj: object) -> Iterator[object]:
     for attribute in getattr(obj, "__dict__", {}).values():
-        values = attribute.values() if isinstance(attribute, dict) else attribute
-        for value in values if isinstance(attribute, dict | list | tuple) else [attribute]:
-            is_plain = isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
-            if is_plain and id(value) not in buffers and not (value.is_cpu or value.is_meta):
-                return value.device
-    return torch.device("cpu")
+        if isinstance(attribute, dict):
+            yield from attribute.values()
+        else:
+            yield from attribute if isinstance(attribute, list | tuple) else [attribute]
 
 
 def _own_buffers(obj: object) -> dict[str, torch.Tensor]:
     return dict(obj.named_buffers(recurse=False)) if isinstance(obj, torch.nn.Module) else {}
 
 
-def _warn_of_hook(hook: Any, parameter: str) -> None:
+def _function_of(hook: Any) -> Any:
+    """Return the Python function behind a partial, a wrapper or a callable object, if any."""
     while isinstance(hook, functools.partial):
         hook = hook.func
     function = inspect.unwrap(hook)
     if not hasattr(function, "__code__"):
         function = inspect.unwrap(type(hook).__call__)
-    if hasattr(function, "__code__"):
-        _warn_once(
-            f"The hook {function.__qualname__} requires `{parameter}`, which SpeechBrain 1.0 no "
-            f"longer passes. Delete the `{parameter}` parameter, or let `lowmem-ckpt migrate` "
-            "do it.",
-            function.__code__.co_filename,
-            function.__code__.co_firstlineno,
-            function.__globals__,
-        )
+    return function if hasattr(function, "__code__") else None
+
+
+def _warn_of_hook(function: Any, parameter: str) -> None:
+    _warn_once(
+        f"The hook {function.__qualname__} requires `{parameter}`, which SpeechBrain 1.0 no "
+        f"longer passes. Delete the `{parameter}` parameter, or let `lowmem-ckpt migrate` do it.",
+        function.__code__.co_filename,
+        function.__code__.co_firstlineno,
+        function.__globals__,
+    )
 
 
 def _warn_once(message: str, file_name: str, line: int, namespace: dict[str, Any]) -> None:

@@ -40,6 +40,18 @@ def check_what_an_old_hook_replaces_stays_on_its_device(folder, device, measure)
         assert obj.counts.device == device and obj.counts.cpu().tolist() == [1, 1]
 
 
+def check_an_old_hook_that_moves_its_model_leaves_it_where_it_was(folder, device, measure):
+    def old_hook(obj, path, end_of_epoch, device):
+        obj.load_state_dict(torch.load(path))
+        obj.to(device)
+
+    saved, model = mlp(), mlp().to(device)
+    save(folder, model=saved)
+    Checkpointer(folder, {"model": model}, {"model": old_hook}).recover_if_possible()
+    assert {parameter.device for parameter in model.parameters()} == {device}
+    assert_same(model.state_dict(), saved.state_dict())
+
+
 def check_saving(folder, device, measure):
     model, on_cpu = torch.nn.Linear(1100, 600), torch.nn.Linear(1100, 600)
     on_cpu.weight.data.copy_(model.weight.data)

@@ -6,4 +6,4 @@ from tests.support import run_python
 
 @pytest.mark.parametrize("device", ["sim", pytest.param("cuda", marks=needs_gpu)])
 def test_device_path(device):
-    assert "3 checks passed" in run_python("-m", "tests.recipe.on_device", device)
+    assert "4 checks passed" in run_python("-m", "tests.recipe.on_device", device)
