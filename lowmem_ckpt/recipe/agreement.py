@@ -75,7 +75,9 @@ def _do_all_come() -> bool:
     stack = [(os.path.basename(f.f_code.co_filename), n) for f, n in traceback.walk_stack(None)]
     place = hashlib.sha256(ascii(stack).encode()).hexdigest()
     _roll_calls[place] += 1
-    key, store = f"lowmem_ckpt/{place}/{_roll_calls[place]}", private.default_store()
+    # torchrun keeps its store when it restarts the workers.
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    key, store = f"lowmem_ckpt/{restarts}/{place}/{_roll_calls[place]}", private.default_store()
     is_last = store.add(f"{key}/count", 1) == dist.get_world_size()
     deadline = time.monotonic() + _ROLL_CALL_SECONDS
     while not (is_last or store.check([key]) or time.monotonic() > deadline):

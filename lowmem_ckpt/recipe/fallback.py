@@ -1,7 +1,7 @@
 """Resumes from the best checkpoint that turns out to be whole."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from speechbrain.utils.checkpoints import Checkpoint
 from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError, Finding, finding_of
 from lowmem_ckpt.recipe import agreement, ranks
 from lowmem_ckpt.recipe.load import Loader
-from lowmem_ckpt.store import listing
+from lowmem_ckpt.store import listing, publishing
 
 Choose = Callable[[set[Path]], tuple[Checkpoint | None, dict[Path, str]]]
 
@@ -142,7 +142,7 @@ class _JointRecovery(_Recovery):
         proposal: list[Checkpoint | None] = []
         ranks.together(lambda: proposal.append(_Recovery._next(self)))
         (chosen,) = proposal
-        choice = chosen and (chosen.path.name, chosen.meta["unixtime"])
+        choice = chosen and _identity(chosen.path, chosen.meta)
         answers = ranks.exchange((choice, self._causes))
         for _, causes in answers:
             self._causes = {**causes, **self._causes}
@@ -151,7 +151,7 @@ class _JointRecovery(_Recovery):
     def _held(self, chosen: Checkpoint | None) -> dict[tuple[str, float], Path]:
         folders = self._loader.scan(chosen.path.parent) if chosen else []
         return {
-            (folder.path.name, folder.meta["unixtime"]): folder.path
+            _identity(folder.path, folder.meta): folder.path
             for folder in folders
             if folder.meta and not folder.damage and folder.path not in self._failed
         }
@@ -199,6 +199,11 @@ class _JointRecovery(_Recovery):
             vars(self._data_loaders[name]).update(attributes)
         changed[:] = [name for name in dict.fromkeys([*changed, *loaded]) if name not in positions]
         return False
+
+
+def _identity(path: Path, meta: Mapping[str, Any]) -> tuple[str, float]:
+    """The same on each node, even if one has moved its copy aside to reuse the name."""
+    return publishing.original_name(path.name), meta["unixtime"]
 
 
 def _list(causes: dict[Path, str]) -> str:

@@ -68,6 +68,10 @@ class Preemption:
         # Or `evaluate` would take it for the latest, and load weights from the middle of the run.
         self._delete_earlier()
 
+    def leave_for_later(self) -> None:
+        """Keep the earlier checkpoint, since this `fit` has not got as far as that."""
+        self._has_earlier = False
+
     def _delete_earlier(self) -> None:
         if self._has_earlier:
             self._checkpointer.delete_checkpoints(
@@ -83,6 +87,7 @@ class Preemption:
             meta={"epoch": epoch, INTRA_EPOCH_CKPT_FLAG: True, META_FLAG: True},
             end_of_epoch=end_of_epoch,
             ckpt_predicate=_is_flagged,
+            importance_keys=[],  # SpeechBrain would append to its default.
         )
         # `torchrun` ends all ranks when one exits, so none leaves before all is on disk.
         ranks.together(lambda: wait_for_save(self._checkpointer))

@@ -39,7 +39,7 @@ class Run:
         self._epoch, self._phase = 0, DONE
         self._epoch_start: Snapshot | None = None
         self._batch_count: int | None = None
-        self._has_stepped = False
+        self._has_trained = self._has_stepped = False
         # `step` and `avg_train_loss` after the epoch's last batch.
         self._totals = (0, 0.0)
         self._validation_start: Record | None = None
@@ -61,8 +61,18 @@ class Run:
                 self._starting.enter_context(agreement.if_all_come(brain))
                 yield
                 wait_for_save(brain.checkpointer)
-                self._stop_if_asked()
+                if self._is_before_checkpoint():
+                    self._preemption.leave_for_later()
+                else:
+                    self._stop_if_asked()
             wait_for_save(brain.checkpointer)
+
+    def _is_before_checkpoint(self) -> bool:
+        """Whether nothing was trained, as the checkpoint is of a later epoch or a later `fit`."""
+        if self._resume is None or self._has_trained:
+            return False
+        start, record = self._resume
+        return start is not Start.NEXT_EPOCH or record.fits > self._fits
 
     def _note_load(self, loaded: Loaded) -> None:
         self._loaded = loaded
@@ -77,7 +87,10 @@ class Run:
             return
         for epoch in self._counter:
             self._epoch, self._phase, self._saved = epoch, TRAINING, None
+            self._has_trained = True
             yield epoch
+            if self._epoch_start is None:
+                self._caveats.log("the recipe replaces `_fit_train`, where states are restored.")
             self._phase = DONE
             self._stop_if_asked()
 
@@ -110,7 +123,7 @@ class Run:
 
     def train(self, loader: Any, fit_train: Callable[[Any], None]) -> None:
         brain = self._brain
-        self._snapshots.add_loader("train_set", loader)
+        self._snapshots.add_loader("train_set", passes.inner(loader))
         self._caveats.check_setup(brain, self._counter, loader)
         start, record = self._take_resume(loader)
         if start in (Start.NEXT_BATCH, Start.VALIDATION):
@@ -214,7 +227,7 @@ class Run:
             self._phase = DONE
             return
         self._phase = VALIDATING
-        self._snapshots.add_loader("valid_set", loader)
+        self._snapshots.add_loader("valid_set", passes.inner(loader))
         self._validation_start = self._new_record()
         self._stop_if_asked()
         may_lack_attributes, self._may_lack_attributes = self._may_lack_attributes, False

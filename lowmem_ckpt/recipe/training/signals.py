@@ -12,6 +12,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -35,7 +36,7 @@ class Listener:
             if signal.getsignal(number) is signal.SIG_DFL:
                 self._signals.append(number)
             else:
-                logger.info("%s is handled elsewhere, so it saves no checkpoint.", number.name)
+                logger.warning("%s is handled elsewhere, so it saves no checkpoint.", number.name)
         _watch_forks()
         _is_training(os.getpid()).value = True
         _listening[:] = self._signals
@@ -120,11 +121,14 @@ def _set_up_child() -> None:
 class _WorkerInit:
     numbers: list[signal.Signals]
     is_training: Any
+    is_spawned: bool
     users: Callable[[int], None] | None
 
     def __call__(self, worker_id: int) -> None:
         for number in self.numbers:
             signal.signal(number, functools.partial(_leave_unless, self.is_training))
+        if self.is_spawned:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, self.numbers)
         if self.users:
             self.users(worker_id)
 
@@ -135,9 +139,25 @@ def shielding_workers(loader: Any) -> Iterator[None]:
     if not (_listening and isinstance(loader, DataLoader) and loader.num_workers):
         yield
         return
+    method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+    is_spawned = method == "spawn" and hasattr(signal, "pthread_sigmask")
     users = loader.worker_init_fn
-    loader.worker_init_fn = _WorkerInit(_listening[:], _is_training(os.getpid()), users)
+    loader.worker_init_fn = _WorkerInit(_listening[:], _is_training(os.getpid()), is_spawned, users)
     try:
-        yield
+        with _blocked_for_spawning() if is_spawned else contextlib.nullcontext():
+            yield
     finally:
         loader.worker_init_fn = users
+
+
+@contextlib.contextmanager
+def _blocked_for_spawning() -> Iterator[None]:
+    """A spawned worker spends seconds on imports before it can set a handler."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _listening)
+    try:
+        # This helper has to survive too. Starting it unblocks SIGTERM.
+        resource_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_BLOCK, _listening)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

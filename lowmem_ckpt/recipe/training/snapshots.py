@@ -53,9 +53,7 @@ class Snapshots:
             if kind.orders_batches or not order_only
         }
         running = {
-            name
-            for name, loader in self._loaders.items()
-            if private.has_persistent_workers(getattr(loader, "loader", loader))
+            name for name, loader in self._loaders.items() if private.has_persistent_workers(loader)
         }
         return {
             "generators": generators.global_states(self.devices),

@@ -1,10 +1,9 @@
 """A small recipe that uses every source of randomness, and ways to interrupt it."""
 
+import functools
 import os
 import random
 import signal
-import time
-import traceback
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +14,15 @@ import torch.distributed as dist
 from speechbrain.utils.epoch_loop import EpochCounter
 
 import lowmem_ckpt
-from tests.crashes.processes import FORK, PATIENCE
 from tests.support import assert_same
 
 PlainBrain = sb.Brain
 PREEMPTED = 75
+Background = functools.partial(lowmem_ckpt.Checkpointer, background=True)
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
 
 
 class Killed(BaseException):
@@ -76,13 +79,12 @@ class Job:
     def __init__(self, folder, base=None, checkpointer=None, seed=0, at=None, action=terminate):
         self.folder, self.at, self.action = Path(folder), at, action
         self.ticks, self.log = [], {}
-        rank = dist.get_rank() if dist.is_initialized() else 0
         torch.manual_seed(seed)
         self.model = torch.nn.Sequential(
             torch.nn.Linear(4, 8), torch.nn.Dropout(0.3), torch.nn.Linear(8, 3)
         )
         for set_seed in (torch.manual_seed, random.seed, np.random.seed):
-            set_seed(100 * seed + rank)
+            set_seed(100 * seed + rank())
         self.counter = self.make_counter()
         self.checkpointer = (checkpointer or lowmem_ckpt.Checkpointer)(
             folder, {"model": self.model, "counter": self.counter}
@@ -116,7 +118,9 @@ class Job:
     def end_stage(self, brain, stage, loss, epoch):
         if stage == sb.Stage.VALID:
             self.log[epoch] = float(brain.train_stats["loss"]), loss
-            self.checkpointer.save_and_keep_only({"loss": loss}, min_keys=["loss"])
+            self.checkpointer.save_and_keep_only(
+                {"loss": loss}, min_keys=["loss"], importance_keys=[]
+            )
 
     def tick(self, place):
         self.ticks.append(place)
@@ -141,6 +145,10 @@ class Job:
         return self
 
 
+class Periodic(Job):
+    run_opts = {"ckpt_interval_steps": 1}  # noqa: RUF012
+
+
 def assert_exact_from_everywhere(kind, folder, action=terminate, checkpointer=None, every=1):
     """Interrupt at each point in turn, and compare with SpeechBrain's uninterrupted run."""
     whole = kind(folder / "whole", PlainBrain, checkpointer).fit()
@@ -158,32 +166,3 @@ def assert_exact_from_everywhere(kind, folder, action=terminate, checkpointer=No
         if action is not kill:
             trained = first.ticks.count("TRAIN") + second.ticks.count("TRAIN")
             assert trained == whole.ticks.count("TRAIN"), at
-
-
-def on_ranks(count, folder, function, **env):
-    """Call `function(rank)` in forked processes that form a group."""
-    meeting = folder / f"group-{len(list(folder.glob('group-*')))}"
-    meeting.mkdir()
-
-    def serve(rank):
-        torch.set_num_threads(1)
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
-        os.environ.update(env, GLOO_SOCKET_IFNAME="lo" if os.uname()[0] == "Linux" else "lo0")
-        try:
-            dist.init_process_group("gloo", f"file://{meeting}/store", rank=rank, world_size=count)
-            function(rank)
-            dist.barrier()
-        except BaseException:
-            (meeting / f"failed-{rank}").write_text(traceback.format_exc())
-            raise
-
-    processes = [FORK.Process(target=serve, args=(rank,)) for rank in range(count)]
-    for process in processes:
-        process.start()
-    deadline = time.monotonic() + 3 * PATIENCE
-    for process in processes:
-        process.join(max(0, deadline - time.monotonic()))
-        process.kill()
-        process.join()
-    failures = "\n".join(path.read_text() for path in sorted(meeting.glob("failed-*")))
-    assert [process.exitcode for process in processes] == [0] * count, failures

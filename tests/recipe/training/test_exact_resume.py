@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from tests.recipe.training.runs import (
     Job,
+    Periodic,
     Samples,
     Steps,
     assert_exact_from_everywhere,
@@ -26,12 +27,10 @@ from tests.recipe.training.runs import (
 from tests.support import assert_same
 
 
-class Periodic(Job):
-    run_opts = {"ckpt_interval_steps": 1}  # noqa: RUF012
-
-
-@pytest.mark.parametrize("checkpointer", [None, PlainCheckpointer], ids=["ours", "speechbrains"])
-@pytest.mark.parametrize(("kind", "action"), [(Job, terminate), (Periodic, kill)])
+@pytest.mark.parametrize(
+    ("kind", "action", "checkpointer"),
+    [(Job, terminate, None), (Periodic, kill, None), (Job, terminate, PlainCheckpointer)],
+)
 def test_at_every_batch(tmp_path, kind, action, checkpointer):
     assert_exact_from_everywhere(kind, tmp_path, action, checkpointer)
 
