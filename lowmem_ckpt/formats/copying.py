@@ -12,32 +12,43 @@ from lowmem_ckpt.streaming.stored import StoredTensor, contiguous_stride, same_l
 
 # Each read of a transposed tensor takes a pass over all of it, so it fetches this many chunks.
 _STRIDED_CHUNKS = 16
+_EXTRA_STATE = "_extra_state"
+
+
+def weights_of(index: Any) -> list[StoredTensor]:
+    """The tensors that `Module.to` would reach. An optimizer keeps its own further down."""
+    items = index.items() if isinstance(index, dict) else ()
+    found = (tree.as_stored_tensor(v) for key, v in items if not str(key).endswith(_EXTRA_STATE))
+    return [stored for stored in found if stored]
 
 
 def produced_from(
     file: TensorFile,
-    node: Any,
     dtype: torch.dtype | None = None,
     on_overflow: Callable[[str], object] | None = None,
 ) -> Any:
-    """Return `node` with a `Produced` for each dense tensor. Ties are kept.
+    """Return the file's state with a `Produced` for each dense tensor. Ties are kept.
 
-    Floats of 16 bits or more are cast to `dtype`. Narrower ones are quantized, and stay.
+    Floating-point weights are cast to `dtype`. Those below 16 bits are quantized, and stay.
     `on_overflow` gets the key of each tensor in which the cast makes a finite value infinite.
     """
     made: dict[Hashable, Produced] = {}
+    cast = {
+        stored.identity
+        for stored in weights_of(file.index)
+        if stored.dtype.is_floating_point and stored.dtype.itemsize > 1
+    }
 
     def replace(value: Any) -> Any:
         stored = tree.as_stored_tensor(value)
         if stored is None:
             return file.load(value)
         if stored.identity not in made:
-            is_cast = stored.dtype.is_floating_point and stored.dtype.itemsize > 1
-            target = dtype if dtype and is_cast else stored.dtype
+            target = dtype if dtype and stored.identity in cast else stored.dtype
             made[stored.identity] = _produced(file, stored, target, on_overflow)
         return made[stored.identity]
 
-    return tree.substitute(node, replace, {})
+    return tree.substitute(file.index, replace, {})
 
 
 def _produced(

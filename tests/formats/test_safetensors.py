@@ -279,7 +279,8 @@ def test_damage_is_named_and_the_next_best_is_taken(tmp_path, kind):
     good = save(tmp_path, model=(model := mlp()))
     damage(save(tmp_path, model=mlp()).paramfiles["model"])
     with pytest.warns(UserWarning, match=f"model.ckpt.*{cause}"):
-        assert load(tmp_path, model=(other := mlp())) == good
+        taken = load(tmp_path, model=(other := mlp()))
+    assert taken == good
     assert_same(other.state_dict(), model.state_dict())
 
 
@@ -296,7 +297,8 @@ def test_an_edit_with_the_library_is_logged_and_loaded(tmp_path, keep_metadata, 
     latest = save(tmp_path, model=(model := mlp()))
     edit(latest.paramfiles["model"], lambda tensors: tensors["0.bias"].zero_(), keep_metadata)
     with caplog.at_level(logging.INFO):
-        assert load(tmp_path, model=(other := mlp())) == latest
+        taken = load(tmp_path, model=(other := mlp()))
+    assert taken == latest
     assert_same(other.state_dict(), {**model.state_dict(), "0.bias": torch.zeros(8)})
     assert "model.ckpt" in caplog.text and "damaged" not in caplog.text
 

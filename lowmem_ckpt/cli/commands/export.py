@@ -7,11 +7,9 @@ plain SpeechBrain's Pretrainer reads.
 """
 
 import argparse
-import json
-import sys
 from pathlib import Path
 
-from lowmem_ckpt.cli.output import OK, one_line
+from lowmem_ckpt.cli.output import OK, one_line, print_json, progress, size_text, warn
 from lowmem_ckpt.streaming.options import parse_size
 
 EXAMPLE = "lowmem-ckpt export save/CKPT+best hub/model.safetensors --only model --dtype bfloat16"
@@ -42,27 +40,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from lowmem_ckpt.cli.exporting import Request, export
 
-    report = export(
-        Request(
-            options.checkpoint,
-            options.output,
-            options.only,
-            options.dtype,
-            options.max_shard_size,
-            options.strip_prefix,
-            options.untie,
-            options.force,
-        )
+    request = Request(
+        options.checkpoint,
+        options.output,
+        options.only,
+        options.dtype,
+        options.max_shard_size,
+        options.strip_prefix,
+        options.untie,
+        options.force,
     )
+    with progress("Exporting", None) as on_progress:
+        report = export(request, on_progress)
     for warning in report.warnings:
-        print(f"warning: {one_line(warning)}", file=sys.stderr)
+        warn(warning)
     if options.json:
-        files = [{"path": str(path), "size": size} for path, size in report.files.items()]
-        print(json.dumps({**vars(report), "files": files}, indent=1))
+        files = [{"path": path, "size": size} for path, size in report.files.items()]
+        print_json({**vars(report), "files": files})
         return OK
     print(one_line(f"Exported {', '.join(report.recoverables)}:"))
     for path, size in report.files.items():
-        print(f"  {one_line(path)} ({size:,} bytes)")
+        print(f"  {one_line(path)} ({size_text(size)})")
     if report.tied:
         name, kept = next(iter(report.tied.items()))
         more = f" (and {len(report.tied) - 1} more)" if len(report.tied) > 1 else ""

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from lowmem_ckpt.streaming.options import StreamOptions, parse_size
 
 _DEFAULT_SHARD_SIZE = parse_size("5GB")
 # The rest of the 64 MiB is for reading, casts and indexes.
-_WRITING = StreamOptions(parse_size("16MiB"))
+_WRITE_BUFFER = parse_size("16MiB")
 
 
 @dataclass(frozen=True)
@@ -48,17 +49,24 @@ class Report:
     warnings: list[str] = field(default_factory=list)
 
 
-def export(request: Request) -> Report:
+def export(request: Request, on_progress: Callable[[int], object]) -> Report:
     is_safetensors = request.output.suffix.lower() == shards.SUFFIX
     _check_output(request, is_safetensors)
     with contextlib.ExitStack() as open_files:
-        inputs = choose(request.checkpoint, request.only, open_files)
-        report = Report([source.name for source in inputs])
+        warnings: list[str] = []
+        inputs = choose(request.checkpoint, request.only, open_files, warnings)
+        report = Report([source.name for source in inputs], warnings=warnings)
         states = {s.name: _state(s, request, report) for s in inputs if s.file}
         if request.strip_prefix:
             states = keys.stripped(states, request.strip_prefix)
-        write = _write_safetensors if is_safetensors else _write_folder
-        for path in write(inputs, states, request, report):
+        options = StreamOptions(_WRITE_BUFFER, on_progress=on_progress)
+        if is_safetensors:
+            state = _as_one_state(inputs, states)
+            report.tied = shards.ties(state)
+            written = _write_safetensors(inputs, state, request, options)
+        else:
+            written = _write_folder(inputs, states, request, options)
+        for path in written:
             inner = path.rglob("*") if path.is_dir() else [path]
             report.files[path] = sum(file.stat().st_size for file in inner if file.is_file())
     return report
@@ -96,9 +104,12 @@ def _state(source: Input, request: Request, report: Report) -> Any:
             f'{key} of "{source.name}" has values that {request.dtype} makes infinite.'
         )
 
-    # An optimizer's step count would not survive a cast.
-    dtype = getattr(torch, request.dtype) if request.dtype and source.has_weights else None
-    state = produced_from(source.file, source.file.index, dtype, note_overflow)
+    if request.dtype and not source.has_weights:
+        report.warnings.append(f'"{source.name}" is no model\'s state dict, so it is not cast.')
+    dtype = getattr(torch, request.dtype) if request.dtype else None
+    state = produced_from(source.file, dtype, note_overflow)
+    if source.rest:
+        state = keys.merged(state, produced_from(source.rest, dtype, note_overflow))
     if request.untie and isinstance(state, dict):
         for key, value in state.items():
             if isinstance(value, Produced):
@@ -106,14 +117,16 @@ def _state(source: Input, request: Request, report: Report) -> Any:
     return state
 
 
-def _write_safetensors(
-    inputs: list[Input], states: dict[str, Any], request: Request, report: Report
-) -> list[Path]:
+def _as_one_state(inputs: list[Input], states: dict[str, Any]) -> Any:
     for source in inputs:
         if not keys.has_text_keys(states.get(source.name)):
             raise UsageError(f'"{source.name}" is no state dict. Export it to a folder instead.')
-    state = keys.joined(states)
-    report.tied = shards.ties(state)
+    return keys.joined(states)
+
+
+def _write_safetensors(
+    inputs: list[Input], state: Any, request: Request, options: StreamOptions
+) -> list[Path]:
     output, folder = request.output, request.output.parent
     parts = shards.split(state, output.name, request.max_shard_size or _DEFAULT_SHARD_SIZE)
     replaced = _to_replace(folder, shards.family(output), inputs, request.force)
@@ -125,21 +138,21 @@ def _write_safetensors(
     names = [*parts, *([shards.index_name(output.name)] if len(parts) > 1 else [])]
     with new_files(folder, names, replaced) as staged:
         for name, file in prepared.items():
-            file.write(staged / name, _WRITING)
+            file.write(staged / name, options)
         if len(parts) > 1:
             shards.write_index(staged / names[-1], list(parts))
     return [folder / name for name in names]
 
 
 def _write_folder(
-    inputs: list[Input], states: dict[str, Any], request: Request, report: Report
+    inputs: list[Input], states: dict[str, Any], request: Request, options: StreamOptions
 ) -> list[Path]:
     names = [source.name + listing.SUFFIX for source in inputs]
     replaced = _to_replace(request.output, names, inputs, request.force)
     with new_files(request.output, names, replaced) as staged:
         for source, name in zip(inputs, names, strict=True):
             if source.file:
-                write_file(states[source.name], staged / name, _WRITING)
+                write_file(states[source.name], staged / name, options)
             elif source.path.is_dir():
                 shutil.copytree(source.path, staged / name)
             else:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from lowmem_ckpt.cli.output import UsageError
 from lowmem_ckpt.errors import CheckpointError, damaged
-from lowmem_ckpt.formats import torch_layouts, tree
+from lowmem_ckpt.formats import torch_layouts
+from lowmem_ckpt.formats.copying import weights_of
 from lowmem_ckpt.formats.dcp.layout import is_sharded_folder
 from lowmem_ckpt.formats.tensor_file import TensorFile, is_tensor_file
 from lowmem_ckpt.state import frozen
@@ -16,6 +17,7 @@ from lowmem_ckpt.streaming.options import StreamOptions, parse_size
 from lowmem_ckpt.streaming.source import Source
 
 _READING = StreamOptions(parse_size("8MiB"))
+_REST = ".rest"
 _DAMAGE = {
     manifest.Change.CUT: "it is cut short",
     manifest.Change.DECAYED: "it fails its checksum, though nothing has written to it",
@@ -29,23 +31,24 @@ class Input:
     path: Path
     # None for a file of any other format, such as a tokenizer's.
     file: TensorFile | None
+    # The buffers of an `AdaptedModel` that was saved with `frozen="skip"`.
+    rest: TensorFile | None = None
 
     @property
     def has_weights(self) -> bool:
-        """Optimizers and schedulers keep their tensors further down."""
         index = self.file.index if self.file else None
-        return isinstance(index, dict) and bool(
-            any(map(tree.as_stored_tensor, index.values())) or frozen.left_out(index)
-        )
+        return bool(weights_of(index) or frozen.left_out(index))
 
 
-def choose(path: Path, only: list[str] | None, open_files: contextlib.ExitStack) -> list[Input]:
+def choose(
+    path: Path, only: list[str] | None, open_files: contextlib.ExitStack, warnings: list[str]
+) -> list[Input]:
     if not path.exists():
         raise UsageError(f"{path} does not exist.")
     if path.is_file() or is_sharded_folder(path):
         if only and set(only) != {path.stem}:
             raise UsageError(f"--only chooses among a checkpoint's files, and {path} is one file.")
-        return [Input(path.stem, path, _keep_open(path, open_files))]
+        return [_with_tensors(path.stem, path, open_files)]
     files = _files_of(path)
     entries = manifest.read(path) or {}
     if only:
@@ -53,6 +56,10 @@ def choose(path: Path, only: list[str] | None, open_files: contextlib.ExitStack)
         if unknown := [name for name in names if name not in files]:
             raise UsageError(f'{path} has no "{unknown[0]}". It has {", ".join(files)}.')
         return [_open(name, files[name], entries, open_files) for name in dict.fromkeys(names)]
+    saved = {name.partition("/")[0] for name in entries}
+    for name in sorted(saved - {file.name for file in files.values()}):
+        if name.endswith(listing.SUFFIX):
+            warnings.append(f"{path / name} was saved, but is missing now.")
     try:
         inputs = [_open(name, file, entries, open_files) for name, file in files.items()]
     except CheckpointError as error:
@@ -85,7 +92,12 @@ def _open(
             was_streamed = bool(entry and (entry.directory_offset or entry.header_size))
             is_blank = not any(source.read(0, 64)) and (entry is None or source.size != entry.size)
             has_tensors = was_streamed or is_blank or _has_tensors(source)
-    return Input(name, path, _keep_open(path, open_files) if has_tensors else None)
+    if not has_tensors:
+        return Input(name, path, None)
+    rest = path.with_suffix(_REST)
+    if rest.name in entries and not rest.exists():
+        raise CheckpointError(f'{rest} is missing, which holds the buffers of "{name}".')
+    return _with_tensors(name, path, open_files)
 
 
 def _has_tensors(source: Source) -> bool:
@@ -93,5 +105,10 @@ def _has_tensors(source: Source) -> bool:
     return is_tensor_file(source) and not is_other_zip
 
 
-def _keep_open(path: Path, open_files: contextlib.ExitStack) -> TensorFile:
-    return open_files.enter_context(contextlib.closing(TensorFile(path, _READING)))
+def _with_tensors(name: str, path: Path, open_files: contextlib.ExitStack) -> Input:
+    def keep_open(file: Path) -> TensorFile:
+        return open_files.enter_context(contextlib.closing(TensorFile(file, _READING)))
+
+    rest = path.with_suffix(_REST)
+    has_rest = path.suffix == listing.SUFFIX and rest.exists()
+    return Input(name, path, keep_open(path), keep_open(rest) if has_rest else None)

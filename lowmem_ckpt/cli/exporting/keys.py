@@ -6,6 +6,7 @@ from typing import Any
 
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.cli.output import UsageError
+from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.state import frozen
 
 
@@ -33,6 +34,12 @@ def joined(states: Mapping[str, Any]) -> Any:
     if len(states) == 1:
         return next(iter(states.values()))
     return _renamed([(state, f"{name}.".__add__) for name, state in states.items()])
+
+
+def merged(*parts: Any) -> OrderedDict[str, Any]:
+    if not all(map(has_text_keys, parts)):
+        raise CheckpointError("A .rest file, or the .ckpt file beside it, is no state dict.")
+    return _renamed([(part, str) for part in parts])
 
 
 def _renamed(states: list[tuple[Any, Callable[[str], str]]]) -> OrderedDict[str, Any]:
