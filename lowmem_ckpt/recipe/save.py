@@ -137,7 +137,7 @@ class Save:
                 if self._has_own_disks:
                     self._publish_on_each_disk()
                 elif not self._in_background:
-                    together(self._publish)
+                    together(self._publish_and_close)
             if self._in_background:
                 self._go_on_in_background(folder)
                 return
@@ -261,9 +261,21 @@ class Save:
                 self._staged.name = name.removeprefix(f"{listing.PREFIX}+")
                 self._publish()
 
+        def finish() -> None:
+            if self._staged:
+                self._staged.delete_replaced()
+            self._close()
+
         nodes.copy_missing(self._staged.folder if self._staged else None)
         name = together(publish_on_main)
         together(publish_alike)
+        # Only now, or a kill under a reused name could leave no checkpoint that all nodes have.
+        together(finish)
+
+    def _publish_and_close(self) -> None:
+        """No rank returns while the save's lock file is still there."""
+        self._publish()
+        self._close()
 
     def _publish(self) -> None:
         if not self._staged:
@@ -272,7 +284,7 @@ class Save:
             for path in [*self._synced, *filter(linking.link_written, self._from_hooks)]:
                 self._notes.setdefault(path, {})["link_inode"] = path.stat().st_ino
         names = os.listdir(self._staged.folder)
-        path = self._staged.publish(self._synced, self._notes)
+        path = self._staged.publish(self._synced, self._notes, keep_replaced=self._has_own_disks)
         if if_main_process():
             self._describe(path, names)
 
@@ -310,8 +322,9 @@ class Save:
         self._copies.clear()
         self._shared.clear()
         self._recoverables = ()
-        if self._staged:
-            self._staged.close()
+        staged, self._staged = self._staged, None
+        if staged:
+            staged.close()
 
 
 def _estimate_bytes(recoverables: Iterable[object]) -> int:

@@ -36,6 +36,7 @@ class Staged:
         self.name = name
         self._published_as: Path | None = None
         self._target: Path | None = None
+        self._aside: Path | None = None
         root.mkdir(parents=True, exist_ok=True)
         clear_leftovers(root)
         self._claim = claims.Claim(root, token)
@@ -57,10 +58,12 @@ class Staged:
         self,
         synced: Mapping[Path, manifest.Entry],
         notes: Mapping[Path, Mapping[str, Any]] | None = None,
+        keep_replaced: bool = False,
     ) -> Path:
         """Give the folder its name. `synced` describes the files that are on disk already.
 
-        `notes` are further fields for their entries in the manifest.
+        `notes` are further fields for their entries in the manifest. With `keep_replaced`, a
+        checkpoint that had this name stays listed under another until `delete_replaced`.
         """
         # A hook that makes its own folders would hide that ours has gone.
         if meta.FILE_NAME not in os.listdir(self.folder):
@@ -77,14 +80,20 @@ class Staged:
                 return self._rename_to_timestamp()
         target = self.choose_target()
         # The old one stays listed, so that a kill between the two renames leaves it to resume from.
-        aside = target.with_name(f"{target.name}~{self._claim.token}")
+        self._aside = aside = target.with_name(f"{target.name}~{self._claim.token}")
         with self._undone_on_failure(lambda: os.rename(aside, target)):
             self._replace(target, aside)
-        try:
-            delete(aside)
-        except OSError as error:
-            logger.warning("%s was replaced, and a later save will remove it: %s", aside, error)
+        if not keep_replaced:
+            self.delete_replaced()
         return target
+
+    def delete_replaced(self) -> None:
+        try:
+            if self._aside:
+                delete(self._aside)
+        except OSError as error:
+            message = "%s was replaced, and a later save will remove it: %s"
+            logger.warning(message, self._aside, error)
 
     @contextlib.contextmanager
     def _undone_on_failure(self, put_back: Callable[[], None] = lambda: None) -> Iterator[None]:
@@ -149,6 +158,12 @@ class Staged:
             _remove(self.folder)
         finally:
             self._claim.release()
+
+
+def original_name(name: str) -> str:
+    """The name that a checkpoint had before a save replaced it."""
+    replaced = _REPLACED.fullmatch(name)
+    return replaced[1] if replaced else name
 
 
 def token_of(staged_name: str) -> str:
