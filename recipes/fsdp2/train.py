@@ -6,8 +6,9 @@ The same command resumes an interrupted run, also with another number of ranks. 
 resumes it unsharded.
 """
 
-import os
 import sys
+import uuid
+from time import sleep
 from typing import Any
 
 import speechbrain as sb
@@ -63,11 +64,27 @@ def join_ranks(device: torch.device) -> None:
     """Like `sb.utils.distributed.ddp_init_group`, but it also works after a restart."""
     store, rank, count = next(dist.rendezvous("env://"))
     # torchrun keeps its store, where the addresses of the workers that died are still listed.
-    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    store = dist.PrefixStore(name_attempt(store, rank, count), store)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=count)
+
+
+def name_attempt(store: dist.Store, rank: int, count: int) -> str:
+    """Agree on a new name. torchrun's count of restarts will not do: it differs between nodes."""
+    own = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"question/{rank}", own)
+        name = store.get(f"answer/{own}").decode()
+        store.add(f"told/{name}", 1)
+        return name
+    # A question may still be that of a dead worker, so answer until all have heard.
+    while store.add(f"told/{own}", 0) < count - 1:
+        for question in store.multi_get([f"question/{other}" for other in range(1, count)]):
+            store.set(f"answer/{question.decode()}", own)
+        sleep(0.05)
+    return own
 
 
 def shard(hparams: dict[str, Any], device: torch.device) -> None:
