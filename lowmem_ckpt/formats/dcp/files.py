@@ -18,6 +18,8 @@ from lowmem_ckpt.streaming.stored import DamagedRecordError
 
 # A process may open 1,024 files by default, and there is one for each rank and recoverable.
 _MAX_OPEN = 32
+# With fewer files than this, every rank opens all of them before it reads any.
+FEW_FILES = _MAX_OPEN
 
 
 class Files:
@@ -37,7 +39,7 @@ class Files:
         They then stay readable if the checkpoint is deleted. Of many, each rank opens only its own.
         """
         self._sizes = sizes
-        if len(sizes) < _MAX_OPEN:
+        if len(sizes) < FEW_FILES:
             for name in names:
                 with self.reading(name):
                     pass

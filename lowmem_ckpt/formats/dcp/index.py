@@ -28,7 +28,7 @@ VERSION = 1
 # The file's number, and the offset and checksum of the data. The corner and the sizes follow.
 _FIXED_COLUMNS = 3
 # The part of `.metadata` that is compared at each load. It ends with the id of its save.
-METADATA_TAIL = 1024 * 1024
+METADATA_TAIL = 4096
 
 
 @dataclass(frozen=True)
