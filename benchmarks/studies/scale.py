@@ -4,6 +4,7 @@ The tensors are tiny, since apart from the shards themselves nothing depends on 
 """
 
 import contextlib
+import itertools
 import os
 import sys
 import time
@@ -12,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -25,84 +26,103 @@ from benchmarks import isolation, markdown, ranks, values
 from benchmarks.runner import Settings
 from benchmarks.studies import Study
 from benchmarks.targets import MET, MISSED, Verdict
-from benchmarks.workloads import TRANSFORMER
+from benchmarks.workloads import TRANSFORMER, WARM_UP, State, Workload
+from lowmem_ckpt.formats.dcp import files
 
-COUNTS = (2, 4, 8)
 WORKED_OUT = 1024
 _NARROWEST = 0
-_SHARDS = "KiB of shards"
+_SHARDS, _CPU = "shards, % of the state", "ms of CPU"
+Action = Callable[[], object]
 Counts = dict[str, float]
+Column = dict[tuple[str, str], float]
+
+
+class _Costs(NamedTuple):
+    save: Counts
+    resume: Counts
+    # As it goes among many ranks, where each opens only the files that it reads.
+    resume_among_many: Counts
+    wrong_values: list[str]
 
 
 def run(settings: Settings, work_dir: Path) -> Study:
     isolation.preload(ranks.IMPORTS)
-    columns, wrong = {}, []
-    for count in COUNTS:
-        results = ranks.on_ranks(count, partial(_save_and_resume, work_dir / str(count)))
-        saves, resumes, differences = zip(*results, strict=True)
-        wrong += [name for names in differences for name in names]
-        columns[count] = {
-            **_most("save, rank 0", saves[:1]),
-            **_most("save, another rank", saves[1:]),
-            **_most("resume, any rank", resumes),
-        }
-    rows = []
-    for key in columns[COUNTS[-1]]:
-        measured = [columns[count][key] for count in COUNTS]
-        rows.append([*key, *map(_number, [*measured, _worked_out(key[1], measured)])])
-    header = ["", "", *(f"{count} ranks" for count in COUNTS), f"{WORKED_OUT:,}, worked out"]
-    status, figures = (MISSED, f"{wrong[0]} is wrong") if wrong else (MET, f"on {COUNTS} ranks")
+    counts, workload = ((2, 4, 8), TRANSFORMER) if settings.scale >= 1 else ((2, 4), WARM_UP)
+    columns, among_many, wrong = {}, {}, list[str]()
+    for count in counts:
+        measure = partial(_measure, workload, min(3, settings.rounds), work_dir / str(count))
+        costs = ranks.on_ranks(count, measure)
+        wrong += [name for cost in costs for name in cost.wrong_values]
+        saves = _most("save, rank 0", [costs[0].save])
+        saves |= _most("save, another rank", [cost.save for cost in costs[1:]])
+        columns[count] = saves | _most("resume", [cost.resume for cost in costs])
+        among_many[count] = saves | _most("resume", [cost.resume_among_many for cost in costs])
+    columns[WORKED_OUT] = _worked_out(among_many)
+    header = ["", "", *(f"{count} ranks" for count in counts), f"{WORKED_OUT:,}, worked out"]
+    rows = [
+        [who, what, *(f"{c[who, what]:,.{int(what == _SHARDS)}f}" for c in columns.values())]
+        for who, what in columns[WORKED_OUT]
+    ]
+    tensors = isolation.call(lambda: workload.size(_NARROWEST)[1])
+    title = f"### scale: the cost for each rank, with {tensors} tensors"
+    status, figures = (MISSED, f"{wrong[0]} is wrong") if wrong else (MET, f"on {counts} ranks")
     return Study(
-        f"### scale: the cost for each rank\n\n{markdown.table(header, rows, text_columns=2)}",
+        f"{title}\n\n{markdown.table(header, rows, text_columns=2)}",
         [Verdict("scale", "restores the state", status, figures)],
         {str(n): {": ".join(key): v for key, v in column.items()} for n, column in columns.items()},
     )
 
 
-def _most(who: str, of_ranks: tuple[Counts, ...]) -> dict[tuple[str, str], float]:
+def _most(who: str, of_ranks: list[Counts]) -> Column:
     return {(who, what): max(counts[what] for counts in of_ranks) for what in of_ranks[0]}
 
 
-def _worked_out(what: str, measured: list[float]) -> float:
+def _worked_out(columns: dict[int, Column]) -> Column:
     """Shards shrink with the number of ranks. All else is constant or grows in a straight line."""
-    if what == _SHARDS:
-        return measured[-1] * COUNTS[-1] / WORKED_OUT
-    slope = max(0, (measured[-1] - measured[-2]) / (COUNTS[-1] - COUNTS[-2]))
-    return measured[-1] + slope * (WORKED_OUT - COUNTS[-1])
+    *earlier, last = columns
+    result = {}
+    for key, value in columns[last].items():
+        # Times are noisy, and need the longest stretch. A peak of memory starts to grow late.
+        start = earlier[0 if key[1] == _CPU else -1]
+        slope = max(0, (value - columns[start][key]) / (last - start))
+        is_share = key[1] == _SHARDS
+        result[key] = value * last / WORKED_OUT if is_share else value + slope * (WORKED_OUT - last)
+    return result
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}"
-
-
-def _save_and_resume(root: Path) -> tuple[Counts, Counts, list[str]]:
-    source = ranks.sharded(TRANSFORMER, _NARROWEST, is_source=True)
+def _measure(workload: Workload, rounds: int, root: Path) -> _Costs:
+    source = ranks.sharded(workload, _NARROWEST, is_source=True)
     own = sum(shard.nbytes for shard in ranks.shards(source).values() if shard.dim())
+    whole = sum(tensor.nbytes for tensor in source.tensors().values() if tensor.dim())
+    share = {_SHARDS: 100 * own / whole}
+    folders = (root / str(number) for number in itertools.count())
+    targets: list[State] = []
 
-    def save(name: str) -> Callable[[], object]:
-        return lowmem_ckpt.Checkpointer(root / name, source.recoverables).save_checkpoint
+    def save() -> Action:
+        return lowmem_ckpt.Checkpointer(next(folders), source.recoverables).save_checkpoint
 
-    def resume() -> Callable[[], object]:
-        targets.append(ranks.sharded(TRANSFORMER, _NARROWEST, is_source=False, is_live=False))
-        checkpointer = lowmem_ckpt.Checkpointer(root / "counted", targets[-1].recoverables)
-        return checkpointer.recover_if_possible
+    def resume() -> Action:
+        targets[:] = [ranks.sharded(workload, _NARROWEST, is_source=False, is_live=False)]
+        return lowmem_ckpt.Checkpointer(root / "0", targets[0].recoverables).recover_if_possible
 
-    targets: list[Any] = []
-    save("warm-up")()
-    saved = _count(save("counted"), root, own, "written") | _cost(save("timed"), save("traced"))
-    resume()()
-    resumed = _count(resume(), root, own, "read") | _cost(resume(), resume())
-    return saved, resumed, values.differences(*map(ranks.fingerprints, (source, targets[1])))
+    # What comes first also warms up, which the least of several times leaves out.
+    cost = _cost(save, rounds)
+    saved = share | _count(save(), root, own, "written") | cost
+    cost = _cost(resume, rounds)
+    with mock.patch.object(files, "FEW_FILES", 0):
+        among_many = share | _count(resume(), root, own, "read") | cost
+    resumed = share | _count(resume(), root, own, "read") | cost
+    wrong = values.differences(*map(ranks.fingerprints, (source, targets[0])))
+    return _Costs(saved, resumed, among_many, wrong)
 
 
-def _count(action: Callable[[], object], root: Path, own: int, direction: str) -> Counts:
+def _count(action: Action, root: Path, own: int, direction: str) -> Counts:
     counts: Counter[str] = Counter()
     with _counting_files(root, counts), _Collectives(counts):
         before = _bytes_read()
         action()
         counts["read"] = _bytes_read() - before
     return {
-        _SHARDS: own / 1024,
         f"other KiB {direction}": (counts[direction] - own) / 1024,
         "files opened": counts["opened"],
         "calls of stat": counts["stat"],
@@ -111,16 +131,19 @@ def _count(action: Callable[[], object], root: Path, own: int, direction: str) -
     }
 
 
-def _cost(timed: Callable[[], object], traced: Callable[[], object]) -> Counts:
-    dist.barrier()
-    started = time.thread_time()  # gloo's threads spin while they wait
-    timed()
-    seconds = time.thread_time() - started
+def _cost(prepare: Callable[[], Action], rounds: int) -> Counts:
+    seconds = []
+    for action in (prepare() for _ in range(rounds)):
+        dist.barrier()
+        started = time.thread_time()  # gloo's threads spin while they wait
+        action()
+        seconds.append(time.thread_time() - started)
+    action = prepare()
     tracemalloc.start()
-    traced()
+    action()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return {"ms of CPU": seconds * 1000, "KiB of Python objects": peak / 1024}
+    return {_CPU: min(seconds) * 1000, "KiB of Python objects": peak / 1024}
 
 
 def _bytes_read() -> int:

@@ -67,14 +67,8 @@ def run(settings: Settings, work_dir: Path) -> Study:
     for _ in range(settings.rounds):
         for name in _CONTENDERS:
             folder = work_dir / "round"
-            for task, measured in zip(
-                outcomes,
-                zip(
-                    *ranks.on_ranks(RANKS, partial(_round, name, settings.scale, folder)),
-                    strict=True,
-                ),
-                strict=True,
-            ):
+            by_rank = ranks.on_ranks(RANKS, partial(_round, name, settings.scale, folder))
+            for task, *measured in zip(outcomes, *by_rank, strict=True):
                 outcomes[task][name].rounds.append(_worst(measured))
             shutil.rmtree(folder)
     size = TRANSFORMER.bytes_at(settings.scale) / MIB
@@ -136,7 +130,7 @@ def _measure(action: Callable[[], None], size: int) -> Measurement:
     return measurement
 
 
-def _worst(of_ranks: tuple[Measurement, ...]) -> Measurement:
+def _worst(of_ranks: list[Measurement]) -> Measurement:
     return Measurement(
         seconds=max(m.seconds for m in of_ranks),
         host_peak=max(0, *(m.host_peak for m in of_ranks)),
