@@ -2,7 +2,9 @@
 
 import contextlib
 import datetime
+import faulthandler
 import functools
+import gc
 import multiprocessing
 import os
 import pickle
@@ -25,12 +27,23 @@ DIED = "died"
 def on_ranks(count, function, *args, per_node=None, may_die=False):
     """Return each rank's result, or `DIED`."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        serve = functools.partial(_serve, Path(folder), count, per_node or count, function, args)
-        processes = [stack.enter_context(started(serve, rank)) for rank in range(count)]
+        start = functools.partial(_start, Path(folder), count, per_node or count, function, args)
+        processes = [stack.enter_context(started(start, rank)) for rank in range(count)]
         for process in processes:
             process.join(PATIENCE)
-        files = [Path(folder, str(rank)) for rank in range(count)]
-        outcomes = [pickle.loads(f.read_bytes()) if f.exists() else (None, DIED) for f in files]
+        return results_in(folder, count, may_die)
+
+
+def on_main(action):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        action()
+    dist.barrier()
+
+
+def results_in(folder, count, may_die=False):
+    files = [Path(folder, str(rank)) for rank in range(count)]
+    outcomes = [pickle.loads(f.read_bytes()) if f.exists() else (None, DIED) for f in files]
     failures = [f"rank {rank}: {error}" for rank, (error, _) in enumerate(outcomes) if error]
     assert not failures, "\n".join([failures[0], *(f.splitlines()[-1] for f in failures[1:])])
     results = [result for _, result in outcomes]
@@ -49,21 +62,26 @@ def started(function, *args):
         process.join()
 
 
-def _serve(folder, count, per_node, function, args, rank):
+def _start(folder, count, per_node, function, args, rank):
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(rank % per_node),
+        GROUP_RANK=str(rank // per_node),
         WORLD_SIZE=str(count),
         GLOO_SOCKET_IFNAME=LOOPBACK,
     )
+    serve(folder, (folder / "store").as_uri(), function, args)
+    os._exit(0)
+
+
+def serve(folder, init_method, function, args):
+    """Be the rank that the environment names, and leave the outcome in `folder`."""
+    gc.freeze()  # Or a collection would copy the whole inherited heap.
     torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo",
-        init_method=(folder / "store").as_uri(),
-        rank=rank,
-        world_size=count,
-        timeout=datetime.timedelta(seconds=PATIENCE),
-    )
+    faulthandler.dump_traceback_later(PATIENCE - 5)
+    rank, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    timeout = datetime.timedelta(seconds=PATIENCE)
+    dist.init_process_group("gloo", init_method, timeout, count, rank)
     try:
         outcome = None, function(*args)
         # Leaving would break the connections of a rank that is still receiving.
@@ -72,4 +90,3 @@ def _serve(folder, count, per_node, function, args, rank):
     except BaseException:
         outcome = traceback.format_exc(), None
     (folder / str(rank)).write_bytes(pickle.dumps(outcome))
-    os._exit(0)

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from speechbrain.utils.distributed import MainProcessContext
 from speechbrain.utils.epoch_loop import EpochCounter
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial
 
 import lowmem_ckpt
 from lowmem_ckpt import (
@@ -23,15 +25,8 @@ from lowmem_ckpt import (
 )
 from tests.crashes.processes import die
 from tests.sharded.models import Net, build, full, shard, train
-from tests.sharded.ranks import DIED, on_ranks
+from tests.sharded.ranks import DIED, on_main, on_ranks
 from tests.support import assert_same, flip_bit
-
-
-def on_main(action):
-    dist.barrier()
-    if dist.get_rank() == 0:
-        action()
-    dist.barrier()
 
 
 def save_twice(root):
@@ -153,6 +148,13 @@ def ranks_with_other_tensors_are_refused(root):
         Checkpointer(root, {"model": model}).save_checkpoint()
 
 
+def a_pending_sum_is_refused(root):
+    model, mesh = torch.nn.Module(), init_device_mesh("cpu", (2,))
+    model.register_buffer("total", DTensor.from_local(torch.ones(3), mesh, [Partial()]))
+    with pytest.raises(ValueError, match="partial placements"):
+        Checkpointer(root, {"model": model}).save_checkpoint()
+
+
 def one_rank_cannot_save_shards(root):
     model = shard(Net())
     with MainProcessContext(), pytest.raises(CheckpointError, match="every rank has to"):
@@ -192,6 +194,7 @@ def options_that_cannot_work_are_refused_at_once(root):
         a_full_disk_on_one_rank_fails_all_and_leaves_nothing,
         a_state_dict_that_fails_on_one_rank_fails_all,
         ranks_with_other_tensors_are_refused,
+        a_pending_sum_is_refused,
         one_rank_cannot_save_shards,
         options_that_cannot_work_are_refused_at_once,
     ],
@@ -202,16 +205,18 @@ def test_on_two_ranks(check, tmp_path):
 
 def save_and_die(root, doomed, syncs):
     state = build()
+    train(state)
     checkpointer = Checkpointer(root, state)
     checkpointer.save_checkpoint(name="earlier")
-    for parameter in state["model"].parameters():
-        parameter.detach().to_local().add_(1)
+    earlier = full(state)
+    train(state)
     if dist.get_rank() == doomed:
         outcomes = iter([*[lambda: None] * syncs, die])
         os.fsync = lambda _: next(outcomes)()
     # gloo tells of a lost peer with a RuntimeError.
     with pytest.raises(RuntimeError):
         checkpointer.save_and_keep_only(name="earlier")
+    return earlier
 
 
 # Rank 0 syncs a shard, `.metadata` and the index of each recoverable, and the others a shard.
@@ -222,6 +227,6 @@ def test_a_rank_that_dies_in_a_save_leaves_the_earlier_checkpoint(tmp_path, doom
     state = build(None, seed=1)
     checkpointer = Checkpointer(tmp_path, state)
     assert checkpointer.list_checkpoints() == [checkpointer.recover_if_possible()]
-    assert_same(full(state), full(build(None)))
+    assert_same(full(state), results[1 - doomed])
     checkpointer.save_checkpoint(name="later")
     assert sorted(os.listdir(tmp_path)) == ["CKPT+earlier", "CKPT+later"]

@@ -11,14 +11,15 @@ import torch
 import torch.distributed as dist
 from speechbrain.nnet.adapters import AdaptedModel, LoRA
 from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint import save as dcp_save
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from lowmem_ckpt import Checkpointer, Pretrainer
+from lowmem_ckpt import Checkpointer, CheckpointError, Pretrainer
 from tests.sharded.models import Net, build, full, shard, train
 from tests.sharded.ranks import on_ranks
 from tests.support import assert_same
@@ -82,6 +83,20 @@ def resume_each(ways, root, expected):
 @pytest.mark.parametrize(("count", "ways"), [(3, ["fsdp"]), (4, WAYS)])
 def test_every_layout_resumes_from_every_other(saved, count, ways):
     on_ranks(count, resume_each, ways, *saved)
+
+
+def cut_unevenly_in_two_dimensions(root):
+    for hidden in (3, 7):
+        whole, cut = Net(hidden=hidden), shard(Net(1, hidden), "fsdp+tp")
+        again = Net(2, hidden)
+        for source, target in ((whole, cut), (cut, again)):
+            Checkpointer(root, {"model": source}).save_checkpoint()
+            Checkpointer(root, {"model": target}).recover_if_possible()
+            assert_same(full(target), full(whole))
+
+
+def test_uneven_shards_on_a_mesh_of_two_dimensions(tmp_path):
+    on_ranks(4, cut_unevenly_in_two_dimensions, tmp_path)
 
 
 def test_one_process_resumes_unsharded(saved):
@@ -180,7 +195,8 @@ def a_pretrainer_takes_a_sharded_checkpoint(root):
     Checkpointer(root, state).save_checkpoint(name="best")
     for model in (Net(seed=1), shard(Net(seed=1), "tp")):
         paths = {"model": str(root / "CKPT+best/model.ckpt")}
-        pretrainer = Pretrainer(root / "collected", {"model": model}, paths)
+        # SpeechBrain's ranks would race to make one link.
+        pretrainer = Pretrainer(root / f"collected-{dist.get_rank()}", {"model": model}, paths)
         pretrainer.collect_files()
         pretrainer.load_collected()
         assert_same(full(model), full(state["model"]))
@@ -216,6 +232,47 @@ def an_adapted_model_saves_only_its_adapters(root):
     assert b"embedding" not in (checkpoint.paramfiles["model"] / ".metadata").read_bytes()
 
 
+def wrappers_and_other_axes_make_no_difference(root):
+    model, mesh = Net(), init_device_mesh("cpu", (2,))
+    model.block = checkpoint_wrapper(model.block)
+    fully_shard(model.block, mesh=mesh, shard_placement_fn=lambda p: Shard(p.dim() - 1))
+    Checkpointer(root, {"model": fully_shard(model, mesh=mesh)}).save_checkpoint()
+    for other in (Net(seed=1), shard(Net(seed=1))):
+        Checkpointer(root, {"model": other}).recover_if_possible()
+        assert_same(full(other), full(Net()))
+
+
+def a_model_from_the_meta_device_needs_memory_first(root):
+    Checkpointer(root, {"model": (saved := Net(seed=1))}).save_checkpoint(name="base")
+    with torch.device("meta"):
+        model = Net()
+    paths = {"model": str(root / "CKPT+base/model.ckpt")}
+    pretrainer = Pretrainer(loadables={"model": shard(model)}, paths=paths)
+    pretrainer.collect_files()
+    with pytest.raises(CheckpointError, match="meta"):
+        pretrainer.load_collected()
+    model.to_empty(device="cpu")
+    pretrainer.load_collected()
+    assert_same(full(model), full(saved))
+
+
+def one_rank_alone_loads_into_an_unsharded_model(root):
+    Checkpointer(root, {"model": shard(Net())}).save_checkpoint()
+    if dist.get_rank() == 1:
+        Checkpointer(root, {"model": (model := Net(seed=1))}).recover_if_possible()
+        assert_same(full(model), full(Net()))
+
+
+def a_mesh_may_leave_out_rank_0(root):
+    def make(value):
+        weight = distribute_tensor(torch.full((3, 2), value), DeviceMesh("cpu", [1]), [Shard(0)])
+        return torch.nn.ParameterDict({"weight": torch.nn.Parameter(weight)})
+
+    Checkpointer(root, {"model": make(1.0)}).save_checkpoint()
+    Checkpointer(root, {"model": (model := make(0.0))}).recover_if_possible()
+    assert model["weight"].to_local().sum() == 6 * dist.get_rank()
+
+
 def nothing_lingers(root):
     first, second = build(), build(seed=1)
     train(first)
@@ -244,6 +301,10 @@ def nothing_lingers(root):
         a_pretrainer_takes_a_sharded_checkpoint,
         plain_dcp_can_have_written_it,
         an_adapted_model_saves_only_its_adapters,
+        wrappers_and_other_axes_make_no_difference,
+        a_model_from_the_meta_device_needs_memory_first,
+        one_rank_alone_loads_into_an_unsharded_model,
+        a_mesh_may_leave_out_rank_0,
         nothing_lingers,
     ],
 )
