@@ -3,6 +3,7 @@
 import atexit
 import concurrent.futures.thread  # noqa: F401 (see the end of this file)
 import logging
+import multiprocessing
 import os
 import sys
 import threading
@@ -36,7 +37,6 @@ class _Job(threading.Thread):
 
 
 _jobs: list[_Job] = []
-_failed_at_exit = False
 
 
 def is_possible() -> bool:
@@ -67,29 +67,35 @@ def wait() -> None:
 
 
 def _wait_at_exit() -> None:
-    global _failed_at_exit
     try:
         wait()
     except BaseException:
-        _failed_at_exit = True
         traceback.print_exc()
+        # Python ignores what is raised at exit, and a scheduler would take the job for a success.
+        if multiprocessing.parent_process():
+            _exit_with_failure()  # If it was forked, it runs no `atexit` handlers.
+        atexit.register(_run_handlers_and_fail)
 
 
-def _set_exit_status() -> None:
-    # Python ignores what is raised at exit, and a scheduler would take the job for a success.
-    if _failed_at_exit:
+def _run_handlers_and_fail() -> None:
+    """Registered last, this runs first. The other handlers must not be cut off."""
+    atexit.unregister(_run_handlers_and_fail)
+    atexit._run_exitfuncs()
+    _exit_with_failure()
+
+
+def _exit_with_failure() -> None:
+    try:
         logging.shutdown()
-        try:
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
-            os._exit(1)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(1)
 
 
 # Thread pools refuse work before `atexit` handlers run. This private hook is how they learn of
 # the exit, and the latest to register runs first.
 if is_possible():
     threading._register_atexit(_wait_at_exit)  # type: ignore[attr-defined]
-atexit.register(_set_exit_status)
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_jobs.clear)

@@ -158,12 +158,20 @@ class Loader:
 
 def _rests(requests: list[Request], entries: Mapping[Path, manifest.Entry]) -> list[Request]:
     """What `frozen="skip"` has saved of an `AdaptedModel` beside its trainable parameters."""
-    return [
-        replace(request, path=path, entry=entries.get(path), make_step=adapters.RestStep)
-        for request in requests
-        if adapters.is_own_hook(request.hook, request.obj)
-        and (path := adapters.rest_of(request.path)).exists()
-    ]
+    rests = []
+    for request in (r for r in requests if adapters.is_own_hook(r.hook, r.obj)):
+        path = adapters.rest_of(request.path)
+        if path.exists():
+            entry = entries.get(path)
+            rests.append(replace(request, path=path, entry=entry, make_step=adapters.RestStep))
+        elif path in entries:
+            if not path.parent.exists():
+                raise replaced(path.parent)
+            raise CheckpointError(
+                f'{path} is missing, with the buffers of "{request.name}". Put it back, or load '
+                "the adapters alone with a Pretrainer."
+            )
+    return rests
 
 
 def _request(

@@ -16,7 +16,7 @@ from lowmem_ckpt.recipe import legacy
 from lowmem_ckpt.recipe.options import read_options
 from lowmem_ckpt.recipe.restore import reporting_changes, restore
 from lowmem_ckpt.recipe.steps import Request
-from lowmem_ckpt.recipe.transfer import Skipping, is_streamed, streamed_request
+from lowmem_ckpt.recipe.transfer import Skipping, is_streamed, streamed_requests
 from lowmem_ckpt.streaming.options import DEFAULT_BUFFER_SIZE, StreamOptions
 
 logger = logging.getLogger(__name__)
@@ -41,6 +41,8 @@ class Pretrainer(parameter_transfer.Pretrainer):
     _stream_options = StreamOptions()
     _verify_first = False
     _skip: Mapping[str | None, list[str]] = types.MappingProxyType({})
+    # What `load_collected` was given, on its way past SpeechBrain's method.
+    _skip_of_call: Skip = None
 
     def __init__(
         self,
@@ -66,8 +68,15 @@ class Pretrainer(parameter_transfer.Pretrainer):
     def load_collected(self, device: Any = legacy.NOT_GIVEN, *, skip: Skip = None) -> None:
         """Load the files that were collected. `skip` adds to the constructor's."""
         legacy.warn_if_given(device, "load_collected")
-        logger.info("Loading pretrained files for: %s", ", ".join(self.loadables))
-        given = [*self._skip.items(), *_by_loadable(skip).items()]
+        self._skip_of_call = skip
+        try:
+            super().load_collected()
+        finally:
+            self._skip_of_call = None
+
+    def _call_load_hooks(self, paramfiles: Mapping[str, Any]) -> None:
+        # Private, but the only place where a subclass can change how files are loaded.
+        given = [*self._skip.items(), *_by_loadable(self._skip_of_call).items()]
         if unknown := [
             name for name, _ in given if name is not None and name not in self.loadables
         ]:
@@ -76,40 +85,32 @@ class Pretrainer(parameter_transfer.Pretrainer):
         skippings = [
             (name, Skipping(patterns)) for name, patterns in given if name in (None, *names)
         ]
-        requests = [self._request(name, skippings) for name in names]
+        requests = [r for name in names for r in self._requests(name, paramfiles[name], skippings)]
         changed: list[str] = []
         with reporting_changes(changed):
             restore(requests, self._stream_options, changed, self._verify_first)
         for _, skipping in skippings if requests else ():
             skipping.warn_of_unused()
 
-    def _request(self, name: str, skippings: list[tuple[str | None, Skipping]]) -> Request:
-        obj, path, default = self.loadables[name], self._path_of(name), checkpoints.get_default_hook
+    def _requests(
+        self, name: str, path: Any, skippings: list[tuple[str | None, Skipping]]
+    ) -> list[Request]:
+        obj, default = self.loadables[name], checkpoints.get_default_hook
         hook = self.custom_hooks.get(name, default(obj, checkpoints.DEFAULT_TRANSFER_HOOKS))
         is_skippable = is_streamed(hook, obj) and isinstance(obj, torch.nn.Module)
         if not is_skippable and any(owner == name for owner, _ in skippings):
             raise ValueError(f'skip cannot apply to "{name}", which is loaded by a hook of its own')
         if is_streamed(hook, obj):
             own = [skipping for owner, skipping in skippings if owner in (None, name)]
-            return streamed_request(name, obj, path, own)
+            return streamed_requests(name, obj, path, own)
         if hook is not None:
-            return Request(name, obj, path, hook, end_of_epoch=None)
+            return [Request(name, obj, path, hook, end_of_epoch=None)]
         if (hook := default(obj, checkpoints.DEFAULT_LOAD_HOOKS)) is not None:
-            return Request(name, obj, path, hook, end_of_epoch=False)
+            return [Request(name, obj, path, hook, end_of_epoch=False)]
         raise CheckpointError(
             f'Don\'t know how to load "{name}", a {type(obj)}. Give it a custom hook, or use '
             "`register_checkpoint_hooks` on its class."
         )
-
-    def _path_of(self, name: str) -> Any:
-        if name in self.is_local:
-            return self.paths[name]
-        if self.collect_in is None:
-            raise ValueError(
-                f'"{name}" was never collected. Call `collect_files` first, or set `collect_in` '
-                "to the folder that has its file."
-            )
-        return self.collect_in / f"{name}{checkpoints.PARAMFILE_EXT}"
 
 
 def _by_loadable(skip: Skip) -> dict[str | None, list[str]]:

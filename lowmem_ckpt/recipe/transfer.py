@@ -1,11 +1,14 @@
 """Transfers pretrained parameters into a module, in place, and reports on it."""
 
+import dataclasses
 import functools
 import logging
 import os
 import warnings
+from collections import deque
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,9 +55,8 @@ def torch_parameter_transfer(
     skipping = Skipping(skip)
     changed: list[str] = []
     with reporting_changes(changed):
-        restore(
-            [streamed_request(type(obj).__name__, obj, path, [skipping])], StreamOptions(), changed
-        )
+        requests = streamed_requests(type(obj).__name__, obj, path, [skipping])
+        restore(requests, StreamOptions(), changed)
     skipping.warn_of_unused()
 
 
@@ -83,10 +85,15 @@ class Skipping:
             warnings.warn(f"No key that was transferred matches skip={self._unused}.", stacklevel=3)
 
 
-def streamed_request(name: str, obj: Any, path: Any, skippings: list[Skipping]) -> Request:
+def streamed_requests(name: str, obj: Any, path: Any, skippings: list[Skipping]) -> list[Request]:
     is_module = isinstance(obj, torch.nn.Module)
     step = functools.partial(_TransferStep, skippings=skippings) if is_module else _LenientStep
-    return Request(name, obj, path, torch_parameter_transfer, None, make_step=step)
+    request = Request(name, obj, path, torch_parameter_transfer, None, make_step=step)
+    # A file that a Pretrainer has collected is a link into its checkpoint.
+    if adapters.is_adapted(obj) and (rest := adapters.rest_of(Path(path).resolve())).exists():
+        step = functools.partial(_RestStep, skippings=skippings)
+        return [dataclasses.replace(request, path=rest, make_step=step), request]
+    return [request]
 
 
 class _LenientStep(StateDictStep):
@@ -103,23 +110,30 @@ class _TransferStep(StreamStep):
         self._skippings = skippings
 
     def open(self, options: StreamOptions) -> None:
-        StateDictStep.open(self, options)
+        self._amounts_read = amounts = deque[int](maxlen=1)
+
+        def on_progress(amount: int) -> None:
+            amounts.append(amount)
+            if options.on_progress:
+                options.on_progress(amount)
+
+        StateDictStep.open(self, dataclasses.replace(options, on_progress=on_progress))
         self._left_out = frozen.left_out(self.file.index)
         patterns = [pattern for skipping in self._skippings for pattern in skipping.patterns]
         self._transfer = Transfer(self.file, self.obj, self.name, patterns)
 
     def check(self) -> None:
-        # A module without trainable parameters leaves an empty file, and rightly so.
-        if self.file.index or not self._left_out:
+        if not self._is_all_frozen():
             with self._ties():
                 self._transfer.check()
 
     def load(self) -> None:
-        if self.file.index or not self._left_out:
+        if not self._is_all_frozen():
             self.has_changed = True
+            self._amounts_read.clear()
             with self._ties():
-                report = self._transfer.load()
-            self.file.verify()
+                report = self._transfer.load(lambda: bool(self._amounts_read))
+            self.verify_unread()
             for skipping in self._skippings:
                 skipping.note([*report.skipped, *all_expected_keys(self.obj)])
             self._log(report)
@@ -132,6 +146,10 @@ class _TransferStep(StreamStep):
     def close(self) -> None:
         vars(self).pop("_transfer", None)
         super().close()
+
+    def _is_all_frozen(self) -> bool:
+        """A module without trainable parameters leaves an empty file, and rightly so."""
+        return bool(self._left_out) and not self.file.index
 
     def _ties(self) -> AbstractContextManager[None]:
         return standing_in(self.file, self.obj, for_frozen=False)
@@ -155,6 +173,13 @@ class _TransferStep(StreamStep):
         ):
             if keys and logger.isEnabledFor(level):
                 logger.log(level, 'Keys of "%s" %s: %s', self.name, what, _listed(keys))
+
+
+class _RestStep(_TransferStep):
+    """The buffers of an `AdaptedModel`, whose parameters are in the file beside them."""
+
+    def _log(self, report: Report) -> None:
+        super()._log(dataclasses.replace(report, untouched=[]))
 
 
 def _listed(keys: Iterable[str]) -> str:

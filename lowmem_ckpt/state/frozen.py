@@ -17,6 +17,7 @@ from lowmem_ckpt.state.handles import can_stream_into
 from lowmem_ckpt.state.wrappers import without_wrappers
 from lowmem_ckpt.streaming.memory import raw_bytes
 from lowmem_ckpt.streaming.options import thread_count
+from lowmem_ckpt.streaming.pipeline import submit
 
 # No module has this path.
 _METADATA_KEY = ".frozen"
@@ -111,7 +112,7 @@ def fingerprints(tensors: Mapping[str, torch.Tensor]) -> Fingerprints:
             for piece in _pieces(tensor):
                 # A device's streams are the caller's, so its tensors are read on this thread.
                 on_host = piece.cpu().resolve_conj().resolve_neg().contiguous()
-                pending.append((owner, pool.submit(_digest, on_host)))
+                pending.append((owner, submit(pool, _digest, on_host)))
                 finish(down_to=2 * threads)
         finish(down_to=0)
     return {key: digests[id(tensor)].hexdigest() for key, tensor in tensors.items()}

@@ -1,6 +1,6 @@
 """Loads what fits from a file that need not have all of a module's keys, or only those."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -58,6 +58,10 @@ class Transfer:
 
     def check(self) -> None:
         """Raise if the file cannot fit. Nothing changes."""
+        index = self._file.index
+        if not (isinstance(index, dict) or has_own_loader(self._module, torch.nn.Module)):
+            advice = "Check that this is the right file."
+            raise mismatch(self._file.path, self._name, ["it holds no state dict"], advice)
         if has_own_loader(self._module, torch.nn.Module):
             return
         problems = problems_of(self._file, self._module, self._name)
@@ -66,7 +70,8 @@ class Transfer:
         if sum(problem.text == UNEXPECTED for problem in problems) == len(self._file.index):
             self._report([problem.key for problem in problems if problem.text == MISSING], [])
 
-    def load(self) -> Report:
+    def load(self, has_read: Callable[[], bool]) -> Report:
+        """`has_read` tells whether any data has come from the file since this call."""
         try:
             result = stream_into(self._file, self._module, strict=False)
         except RuntimeError as error:
@@ -74,7 +79,7 @@ class Transfer:
                 raise
             raise as_mismatch(self._file.path, self._name, error, _NAME_IN_SKIP) from None
         # An override need not pass torch's result on.
-        missing, unexpected = result if isinstance(result, tuple) else self._compare_names()
+        missing, unexpected = result if isinstance(result, tuple) else self._guess(has_read())
         return self._report(missing, unexpected)
 
     def _report(self, missing: list[str], unexpected: list[str]) -> Report:
@@ -89,11 +94,11 @@ class Transfer:
             raise self._no_match(live)
         return Report(loaded, self._skipped, untouched, list(unexpected))
 
-    def _compare_names(self) -> tuple[list[str], list[str]]:
-        """Guess, unless the override has evidently renamed the keys."""
+    def _guess(self, has_read: bool) -> tuple[list[str], list[str]]:
+        """Go by the names, unless the override has evidently renamed the keys."""
         live = {without_wrappers(key): key for key in all_expected_keys(self._module)}
         saved = {without_wrappers(str(key)): key for key in self._file.index}
-        if not live.keys() & saved.keys():
+        if has_read and not live.keys() & saved.keys():
             return [], []
         return [live[k] for k in live if k not in saved], [saved[k] for k in saved if k not in live]
 

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from lowmem_ckpt.errors import CheckpointError
+from lowmem_ckpt.store import manifest
 from lowmem_ckpt.store.durable import sync_file
 from lowmem_ckpt.store.listing import PREFIX
 
@@ -29,7 +31,8 @@ def link_if_equal(path: Path, compare: Callable[[Path], T | None]) -> T | None:
     draft = path.with_name(".link")
     try:
         forerunner = _forerunner(path)
-        if forerunner is None:
+        # As a link, a file that the user has replaced would look like one that was written to.
+        if forerunner is None or not _is_as_saved(forerunner):
             return None
         before = forerunner.stat()
         result = compare(forerunner)
@@ -45,7 +48,7 @@ def link_if_equal(path: Path, compare: Callable[[Path], T | None]) -> T | None:
             draft.chmod(stat.S_IMODE(after.st_mode) & ~_WRITABLE)
         sync_file(draft)
         os.replace(draft, path)
-    except OSError:
+    except (CheckpointError, OSError):
         return None
     finally:
         draft.unlink(missing_ok=True)
@@ -59,6 +62,11 @@ def link_written(path: Path) -> bool:
     return bool(
         link_if_equal(path, lambda forerunner: filecmp.cmp(forerunner, path, shallow=False))
     )
+
+
+def _is_as_saved(path: Path) -> bool:
+    entry = (manifest.read(path.parent) or {}).get(path.name)
+    return entry is None or manifest.compare(path, entry) is manifest.Change.NONE
 
 
 def _forerunner(path: Path) -> Path | None:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from lowmem_ckpt.streaming.staging import Buffer, Staging
 
@@ -14,7 +14,21 @@ class NeedsBuffer(Protocol):
 
 
 B = TypeVar("B", bound=NeedsBuffer)
+T = TypeVar("T")
 Stage = Callable[[B, Buffer | None], None]
+
+
+def submit(pool: ThreadPoolExecutor, function: Callable[..., T], *args: Any) -> Future[T]:
+    """Like `pool.submit`, but do the work here once the interpreter has begun to exit."""
+    try:
+        return pool.submit(function, *args)
+    except RuntimeError as error:
+        # After any other error the pool may hold the work already.
+        if "cannot schedule new futures" not in str(error):
+            raise
+    done: Future[T] = Future()
+    done.set_result(function(*args))
+    return done
 
 
 def run_batches(
@@ -52,7 +66,7 @@ def run_batches(
                 work(batch, buffer)
                 pending.append((None, batch, buffer))
             else:
-                pending.append((pool.submit(work, batch, buffer), batch, buffer))
+                pending.append((submit(pool, work, batch, buffer), batch, buffer))
         while pending:
             finish_oldest()
     finally:

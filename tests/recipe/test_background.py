@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -15,7 +16,16 @@ from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
 import lowmem_ckpt
 from lowmem_ckpt import Checkpointer
 from tests.crashes.processes import die, exit_code, running
-from tests.support import MIB, Buffers, assert_same, load_plainly, snapshot, train, trained
+from tests.support import (
+    MIB,
+    Buffers,
+    assert_same,
+    load_plainly,
+    run_python,
+    snapshot,
+    train,
+    trained,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:SpeechBrain's own averaging")
 
@@ -224,7 +234,9 @@ def test_one_copy_at_most_and_none_afterwards(tmp_path, disk, is_full):
 
 
 AT_EXIT = """
-import errno, os, sys, threading, time, torch, lowmem_ckpt
+import atexit, errno, os, sys, time
+atexit.register(print, "handler ran")
+import torch, lowmem_ckpt
 
 write = os.pwritev
 def late(*args):
@@ -246,3 +258,31 @@ def test_the_interpreter_waits_and_its_status_tells(tmp_path, folder, status, ke
     assert (result.returncode, on_disk(tmp_path / folder)) == (status, kept), result.stderr
     assert ("No space left" in result.stderr) == bool(status)
     assert len(os.listdir(tmp_path / folder)) == len(kept)
+    assert result.stdout == "handler ran\n"
+
+
+def test_the_status_of_a_forked_process_tells_too(checkpointer, disk):
+    disk.is_full = True
+    disk.is_open.set()
+    process = multiprocessing.get_context("fork").Process(target=checkpointer.save_checkpoint)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 1
+
+
+LATE = """
+import atexit, torch
+from lowmem_ckpt import Checkpointer
+
+model = torch.nn.Linear(3000, 3000).requires_grad_(False)
+
+@atexit.register
+def save_and_load():
+    for options in ({}, {"background": True}, {"frozen": "link"}, {"frozen": "skip"}):
+        checkpointer = Checkpointer("save", {"model": model}, **options)
+        print(checkpointer.save_checkpoint() == checkpointer.recover_if_possible())
+"""
+
+
+def test_a_handler_can_save_and_load_at_exit(tmp_path):
+    assert run_python("-c", LATE, cwd=tmp_path).split() == ["True"] * 4

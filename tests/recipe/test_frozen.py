@@ -121,6 +121,18 @@ def test_a_link_is_edited_by_replacing_it(tmp_path, caplog):
     assert_same(run.encoder.state_dict(), original)
 
 
+def test_a_replaced_file_stays_an_edit_when_the_next_save_equals_it(tmp_path):
+    run = Linked(tmp_path)
+    run.save()
+    edited = run.save()
+    lowmem_ckpt.torch_save(mlp(), tmp_path / "new")
+    os.replace(tmp_path / "new", edited.paramfiles["encoder"])
+    run.checkpointer.recover_if_possible()
+    later = [run.save(), run.save()]
+    run.checkpointer.load_checkpoint(edited)
+    assert [c.paramfiles["encoder"].stat().st_nlink for c in (edited, *later)] == [1, 2, 2]
+
+
 def base(seed=0):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
@@ -197,6 +209,37 @@ def test_frozen_parameters_that_change_are_not_lost(tmp_path, caplog, make):
         load(tmp_path, model=(resumed := make()))
         assert_same(resumed.state_dict(), model.state_dict())
     assert "have changed since the run began" in caplog.text
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_layer_that_is_trained_and_then_frozen_is_not_lost(tmp_path, is_lazy):
+    def make():
+        return nn.Sequential(base(), nn.LazyLinear(3) if is_lazy else nn.Linear(3, 3))
+
+    checkpointer = Checkpointer(tmp_path, {"model": (model := make())}, frozen="skip")
+    # Neither call gets to see the values that the layer began with.
+    checkpointer.recover_if_possible() if is_lazy else checkpointer.save_checkpoint()
+    model(torch.ones(2, 4))
+    step(model)
+    model[1].requires_grad_(False)
+    checkpointer.save_and_keep_only()
+    load(tmp_path, model=(resumed := make()))
+    assert_same(resumed.state_dict(), model.state_dict())
+
+
+def test_the_buffers_of_an_adapted_model_are_transferred_and_missed(tmp_path, caplog):
+    checkpointer = skipping(tmp_path / "save", model := adapted())
+    step(model)
+    path = checkpointer.save_checkpoint().paramfiles["model"]
+    other = adapted()
+    pretrainer = lowmem_ckpt.Pretrainer(tmp_path / "links", {"a": other}, {"a": str(path)})
+    pretrainer.collect_files()
+    pretrainer.load_collected()
+    assert_same(other.state_dict(), model.state_dict())
+    assert "WARNING" not in caplog.text
+    path.with_suffix(".rest").unlink()
+    with pytest.raises(lowmem_ckpt.CheckpointError, match=r"model\.rest is missing"):
+        checkpointer.recover_if_possible()
 
 
 def test_an_average_of_skipped_checkpoints_loads_strictly(tmp_path):

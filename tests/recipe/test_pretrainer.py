@@ -217,6 +217,33 @@ def test_wrappers_and_hooks_rename_keys(path, saved, prefix, kind):
     assert_same(model.state_dict(), saved.state_dict())
 
 
+def test_an_override_that_returns_nothing_cannot_hide_that_nothing_matches(path, saved):
+    class Renaming(nn.Sequential):
+        def load_state_dict(self, state_dict, strict=True):
+            super().load_state_dict({k[2:]: v for k, v in state_dict.items()}, strict=strict)
+
+    torch.save({f"x.{key}": value for key, value in saved.state_dict().items()}, path)
+    with pytest.raises(CheckpointMismatchError, match="no key matches"):
+        torch_parameter_transfer(as_kind(Overriding, net()), path)
+    torch_parameter_transfer(model := as_kind(Renaming, net()), path)
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+def test_keys_that_are_both_nested_and_prefixed(path, saved):
+    torch.save({"state_dict": nn.ModuleDict({"model": saved}).state_dict()}, path)
+    with pytest.raises(CheckpointMismatchError, match=r'under "state_dict".*prefix "model\."'):
+        torch_parameter_transfer(net(), path)
+
+
+def test_a_subclass_can_choose_other_files(path, saved):
+    class Redirecting(Pretrainer):
+        def _call_load_hooks(self, paramfiles):
+            super()._call_load_hooks({**paramfiles, "other": path})
+
+    Redirecting(path.parent, {"other": (model := net(classes=5))}).load_collected(skip="head")
+    assert_same(model.body.state_dict(), saved.body.state_dict())
+
+
 def test_all_files_are_checked_before_any_is_loaded(path):
     first = net()
     before = snapshot(first)

@@ -1,6 +1,7 @@
 """Python imports this as it starts. It arranges for `install()` to follow `import speechbrain`.
 
-Importing torch any earlier would come before the variables that a script sets for it.
+Importing torch any earlier would come before the variables that a script sets for it. Older
+Pythons that the script starts import this too.
 """
 
 import importlib
@@ -19,7 +20,7 @@ FOLDER = os.path.dirname(os.path.abspath(__file__))
 class _Finder:
     is_searching = False
 
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+    def find_spec(self, name: str, *_: object) -> "ModuleSpec | None":
         if name != "speechbrain" or self.is_searching:
             return None
         self.is_searching = True
