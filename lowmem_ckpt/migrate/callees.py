@@ -53,14 +53,14 @@ def _function(source: Source, node: cst.CSTNode) -> Callee | None:
 
 
 def _registered_hook(node: cst.CSTNode) -> Callee | None:
-    """`DEFAULT_LOAD_HOOKS[kind]`, or what `get_default_hook` has bound to its object."""
+    """`DEFAULT_LOAD_HOOKS[kind]`, or what `get_default_hook` finds there."""
     if isinstance(node, cst.Subscript) and (name := last_name(node.value)) in HOOK_TABLES:
         # Other libraries have `custom_hooks` too.
         return Callee("checkpoint hook", HOOK_TABLES[name], is_certain=name != "custom_hooks")
     if isinstance(node, cst.Call) and last_name(node.func) == "get_default_hook":
         table = argument(node, "default_hooks", 1)
         if table and last_name(table.value) in HOOK_TABLES:
-            return Callee("checkpoint hook", HOOK_TABLES[last_name(table.value)] - 1)
+            return Callee("checkpoint hook", HOOK_TABLES[last_name(table.value)])
     return None
 
 
@@ -73,7 +73,7 @@ def _method(source: Source, node: cst.CSTNode, own_methods: OwnMethods) -> Calle
         return None
     if name not in METHODS:
         return None
-    is_class = source.public_name(receiver) or isinstance(source.definition(receiver), cst.ClassDef)
+    is_class = _is_class(source, receiver)
     kinds = [receiver] if is_class else _types_of(source, receiver)
     verdicts = {derives_from_ours(source, kind) if kind else None for kind in kinds}
     if verdicts == {False}:
@@ -89,7 +89,19 @@ def _method(source: Source, node: cst.CSTNode, own_methods: OwnMethods) -> Calle
         is_certain = is_used_as_ours
     else:
         is_certain = True
-    return Callee(name, METHODS[name] + bool(is_class), is_certain)
+    return Callee(name, METHODS[name] + is_class, is_certain)
+
+
+def _is_class(source: Source, receiver: cst.CSTNode) -> bool:
+    """Then the object is the first argument, and the device comes one later."""
+    if source.public_name(receiver):
+        return True
+    node = source.definition(receiver)
+    if isinstance(node, cst.Call):
+        return is_name(node.func, "type")
+    name = last_name(node) if isinstance(node, cst.Name | cst.Attribute) else ""
+    is_named_so = name == "__class__" or (name[:1].isupper() and not name.isupper())
+    return is_named_so or is_name(receiver, "cls") or isinstance(node, cst.ClassDef)
 
 
 def derives_from_ours(source: Source, kind: cst.CSTNode) -> bool | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import libcst as cst
 
@@ -61,11 +61,15 @@ def _rewrite_indirect(source: Source, call: cst.Call, function: cst.Arg, callee:
 
 def _rewrite(source: Source, call: cst.Call, callee: Callee, args: Sequence[cst.Arg]) -> None:
     found = [Passed(arg, call.args) for arg in args if is_name(arg.keyword, "device")]
-    leading = [arg for arg in positional(call) if arg in args][: callee.position + 1]
+    leading = [arg for arg in positional(call) if arg in args]
     unpacked = [arg for arg in args if arg.star]
-    is_there = len(leading) > callee.position and not any(arg.star for arg in leading)
-    if is_there and (callee.is_certain or may_be_device(source, leading[-1])):
-        found.append(Passed(leading[-1], call.args))
+    if len(leading) > callee.position and not any(arg.star for arg in leading):
+        # The device came last, and once. Anything else is a function with parameters of its own.
+        last = leading[-1]
+        if found or len(leading) > callee.position + 1 or is_name(last.value, "self"):
+            callee = replace(callee, is_certain=False)
+        if callee.is_certain or may_be_device(source, last):
+            found.append(Passed(last, call.args))
     for arg in list(unpacked):
         if arg.star == "**" and (entries := _entries(arg.value)) is not None:
             unpacked.remove(arg)

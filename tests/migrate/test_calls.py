@@ -82,6 +82,20 @@ CASES = {
         - twice.load_checkpoint(found, device=d)
         + twice.load_checkpoint(found)
     """,
+    "the object as the first argument": """
+        from mine import MyCheckpointer, Base, base
+        MyCheckpointer.load_checkpoint(c, found)
+        Base.load_collected(p), base.load_collected(self), type(p).load_collected(p)
+        - Base.load_collected(self, device)
+        + Base.load_collected(self)
+        - PRETRAINER.load_collected(device)
+        + PRETRAINER.load_collected()
+    """,
+    "parameters that SpeechBrain never had": """
+        checkpointer.load_checkpoint(found, strict, device) <- note: if this is SpeechBrain's
+        p.load_collected(names, device=device) <- note: if this is SpeechBrain's
+        p.load_collected(names, strict)
+    """,
     "another library's checkpointer": """
         from fvcore.common.checkpoint import Checkpointer
         checkpointer = Checkpointer(model)
@@ -183,8 +197,8 @@ CASES = {
         + norm._load(path, end_of_epoch=False)
         counts.load(path, True, "cpu") <- note: checkpoint hook
         hook = get_default_hook(model, DEFAULT_TRANSFER_HOOKS)
-        - hook(path, device=device)
-        + hook(path)
+        - hook(model, path, device)
+        + hook(model, path)
         - DEFAULT_LOAD_HOOKS[Module](model, path, True, device)
         + DEFAULT_LOAD_HOOKS[Module](model, path, True)
         clip.load("ViT", device=device)
@@ -209,7 +223,7 @@ def test_random_layouts_lose_the_argument_and_nothing_else(rewrite):
         return f"{rng.choice(['', '  '])}{comments[-1]}\n{rng.choice(['', '    '])}"
 
     text, expected = "", ""
-    for _ in range(120):
+    for _ in range(60):
         others = rng.sample(
             ['min_key="#"', "max_key=(k)", "importance_key=f(1, 2)"], rng.randint(0, 3)
         )

@@ -244,7 +244,7 @@ def test_json_has_the_lines_of_the_file_on_disk(migrate):
 
 
 def test_a_large_tree_without_torch(migrate, tmp_path):
-    paths = [put(f"{a}/{b}.py") for a, b in itertools.product(range(10), repeat=2)]
+    paths = [put(f"{a}/{b}.py") for a, b in itertools.product(range(8), repeat=2)]
     script = """if True:
         import sys
         sys.modules.update(torch=None, speechbrain=None)

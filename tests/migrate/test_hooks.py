@@ -298,6 +298,8 @@ BODIES = [
     # The meta device stands for a GPU, which the model must not leave.
     "self.model.to(device); self.seen = self.model.weight.is_meta",
     "self.scheduler.load(self.saved, end_of_epoch, device); self.seen = True",
+    "hook = get_default_hook(self.scheduler, DEFAULT_LOAD_HOOKS); "
+    "hook(self.scheduler, self.saved, end_of_epoch, device); self.seen = True",
 ]
 
 
@@ -306,7 +308,7 @@ BODIES = [
 def test_a_hook_that_uses_its_device_still_works(rewrite, tmp_path, monkeypatch, body):
     old = f"""if True:
         import torch
-        from speechbrain.utils.checkpoints import mark_as_loader
+        from speechbrain.utils.checkpoints import *
         class Thing:
             @mark_as_loader
             def recover(self, path, end_of_epoch, device):
