@@ -12,13 +12,13 @@ from lowmem_ckpt.streaming.stored import StoredTensor, contiguous_stride, same_l
 
 # Each read of a transposed tensor takes a pass over all of it, so it fetches this many chunks.
 _STRIDED_CHUNKS = 16
-_EXTRA_STATE = "_extra_state"
+EXTRA_STATE = "_extra_state"
 
 
 def weights_of(index: Any) -> list[StoredTensor]:
     """The tensors that `Module.to` would reach. An optimizer keeps its own further down."""
     items = index.items() if isinstance(index, dict) else ()
-    found = (tree.as_stored_tensor(v) for key, v in items if not str(key).endswith(_EXTRA_STATE))
+    found = (tree.as_stored_tensor(v) for key, v in items if not str(key).endswith(EXTRA_STATE))
     return [stored for stored in found if stored]
 
 

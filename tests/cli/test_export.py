@@ -146,6 +146,16 @@ def test_shards_stay_below_their_size_and_load_model_reads_them(export):
     assert_same(other.state_dict(), model.state_dict())
 
 
+def test_an_optimizer_is_sharded_too(export, saved):
+    export(saved.path, "whole.safetensors", "--only", "optimizer")
+    export(saved.path, "hub/a.safetensors", "--only", "optimizer", "--max-shard-size", "150")
+    shards = list(map(load_file, Path("hub").glob("*.safetensors")))
+    assert max(sum(tensor.nbytes for tensor in shard.values()) for shard in shards) <= 150
+    assert_same(
+        {k: v for shard in shards for k, v in shard.items()}, load_file("whole.safetensors")
+    )
+
+
 def test_ties_are_reported_or_written_twice(export):
     path = save_own("run", model=(model := Tied())).path
     assert "head.weight is tied to embedding.weight" in export(path, "a.safetensors").out
@@ -281,6 +291,7 @@ def test_help_has_an_example(export):
         ("{} out --only modle", 'has no "modle". It has counter, model,'),
         ("{}/model.ckpt out --only optimizer", "is one file"),
         ("{} a.safetensors --only counter", '"counter" is no state dict'),
+        ("{}/CKPT.yaml out", "is no checkpoint, and no file of"),
         ("{} out --dtype int8", "invalid choice"),
         ("{} a.safetensors --max-shard-size 0", "is no size"),
         ("{} out --max-shard-size 1GB", "needs an OUTPUT that ends in .safetensors"),
@@ -374,6 +385,7 @@ def test_a_files_code_is_not_run(export):
     assert os.listdir() == ["run"]
 
 
+@pytest.mark.filterwarnings("ignore:Validating sparse")
 def test_a_sparse_tensor_needs_a_folder(export):
     model = Buffers(graph=torch.eye(3).to_sparse(), weight=torch.ones(1))
     path = save("run", model=model).path

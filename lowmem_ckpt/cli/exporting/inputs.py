@@ -48,7 +48,10 @@ def choose(
     if path.is_file() or is_sharded_folder(path):
         if only and set(only) != {path.stem}:
             raise UsageError(f"--only chooses among a checkpoint's files, and {path} is one file.")
-        return [_with_tensors(path.stem, path, open_files)]
+        source = _open(path.stem, path, manifest.read(path.parent) or {}, open_files)
+        if not source.file:
+            raise UsageError(f"{path} is no checkpoint, and no file of torch's or safetensors'.")
+        return [source]
     files = _files_of(path)
     entries = manifest.read(path) or {}
     if only:
@@ -94,10 +97,14 @@ def _open(
             has_tensors = was_streamed or is_blank or _has_tensors(source)
     if not has_tensors:
         return Input(name, path, None)
-    rest = path.with_suffix(_REST)
-    if rest.name in entries and not rest.exists():
-        raise CheckpointError(f'{rest} is missing, which holds the buffers of "{name}".')
-    return _with_tensors(name, path, open_files)
+    found = Input(name, path, _keep_open(path, open_files))
+    if path.suffix == listing.SUFFIX:
+        rest = path.with_suffix(_REST)
+        if rest.exists():
+            found.rest = _keep_open(rest, open_files)
+        elif rest.name in entries:
+            raise CheckpointError(f'{rest} is missing, which holds the buffers of "{name}".')
+    return found
 
 
 def _has_tensors(source: Source) -> bool:
@@ -105,10 +112,5 @@ def _has_tensors(source: Source) -> bool:
     return is_tensor_file(source) and not is_other_zip
 
 
-def _with_tensors(name: str, path: Path, open_files: contextlib.ExitStack) -> Input:
-    def keep_open(file: Path) -> TensorFile:
-        return open_files.enter_context(contextlib.closing(TensorFile(file, _READING)))
-
-    rest = path.with_suffix(_REST)
-    has_rest = path.suffix == listing.SUFFIX and rest.exists()
-    return Input(name, path, keep_open(path), keep_open(rest) if has_rest else None)
+def _keep_open(path: Path, open_files: contextlib.ExitStack) -> TensorFile:
+    return open_files.enter_context(contextlib.closing(TensorFile(path, _READING)))

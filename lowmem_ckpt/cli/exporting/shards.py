@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lowmem_ckpt.formats import safetensors_reader
+from lowmem_ckpt.formats.copying import EXTRA_STATE
 from lowmem_ckpt.store import durable
 from lowmem_ckpt.streaming.produced import Produced
 from lowmem_ckpt.streaming.source import Source
@@ -39,11 +40,11 @@ def split(state: dict[str, Any], name: str, limit: int) -> dict[str, Any]:
     parts: list[OrderedDict[str, Any]] = [OrderedDict()]
     homes: dict[Produced, OrderedDict[str, Any]] = {}
     used = 0
-    for key, value in state.items():
+    for key, value in _items(state, limit):
         if isinstance(value, Produced) and value in homes:
             homes[value][key] = value
             continue
-        size = sum(tensor.nbytes for tensor in _tensors(value))
+        size = _size(value)
         if used and size and used + size > limit:
             parts.append(OrderedDict())
             used = 0
@@ -59,12 +60,27 @@ def split(state: dict[str, Any], name: str, limit: int) -> dict[str, Any]:
     return {f"{stem}-{n:05}-of-{len(parts):05}{suffix}": p for n, p in enumerate(parts, 1)}
 
 
-def _tensors(value: Any) -> Iterator[Produced]:
-    if isinstance(value, Produced):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
+def _items(state: dict[Any, Any], limit: int, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Take apart a dict that is too large for one shard, such as an optimizer's `state`."""
+    for key, value in state.items():
+        name = f"{prefix}{key}"
+        if (
+            isinstance(value, dict)
+            and _size(value) > limit
+            and not name.endswith(EXTRA_STATE)
+            # No two values may end up with one name.
+            and len(set(map(str, value))) == len(value)
+            and not any(str(other).startswith(f"{key}.") for other in state)
+        ):
+            yield from _items(value, limit, f"{name}.")
+        else:
+            yield name, value
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return value.nbytes if isinstance(value, Produced) else 0
 
 
 def write_index(path: Path, shards: list[str]) -> None:
