@@ -11,6 +11,7 @@ import torch
 from speechbrain.augment.freq_domain import SpectrogramDrop
 from speechbrain.augment.time_domain import AddNoise, AddReverb, FastDropChunk
 from speechbrain.dataio.sampler import DynamicBatchSampler
+from speechbrain.processing.features import GlobalNorm
 from speechbrain.utils.epoch_loop import EpochCounterWithStopper
 from torch.utils.data import Sampler
 
@@ -109,6 +110,10 @@ def _set_replacement(augmenter: Any, replace: str) -> None:
         augmenter.replace = replace
 
 
+def _set_step_count(normalizer: Any, count: int) -> None:
+    normalizer.step_count = count
+
+
 def _stopper(counter: Any) -> dict[str, Any]:
     names = ("best_limit", "best_score", "should_stop", "limit_to_stop")
     state = {name: getattr(counter, name) for name in names}
@@ -154,6 +159,7 @@ _KINDS = [
     Kind("sounds", (AddNoise, AddReverb), _sound_position, _set_sound_position),
     Kind("masks", FastDropChunk, _masks, _set_masks),
     Kind("replace", SpectrogramDrop, lambda augmenter: augmenter.replace, _set_replacement),
+    Kind("steps", GlobalNorm, lambda normalizer: normalizer.step_count, _set_step_count),
     Kind("stopper", EpochCounterWithStopper, _stopper, _set_stopper),
     Kind("scaler", torch.GradScaler, lambda scaler: scaler.state_dict() or None, _set_scaler),
 ]

@@ -44,6 +44,10 @@ class Caveats:
                 "rounding on three ranks or more. With --find_unused_parameters it does not."
             )
 
+    def check_validation(self, loader: object) -> None:
+        if isinstance(loader, LoopedLoader):
+            self.log("a looped validation set starts anew, so validation gets other batches.")
+
 
 def _regroups(module: object) -> bool:
     is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)

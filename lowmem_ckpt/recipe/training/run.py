@@ -14,6 +14,7 @@ from lowmem_ckpt.recipe import agreement, ranks
 from lowmem_ckpt.recipe.training import generators, passes, plain, resuming, signals, stage_hooks
 from lowmem_ckpt.recipe.training import record as records
 from lowmem_ckpt.recipe.training.caveats import Caveats
+from lowmem_ckpt.recipe.training.normalizers import hold_statistics
 from lowmem_ckpt.recipe.training.preemption import Preemption, wait_for_save
 from lowmem_ckpt.recipe.training.record import DONE, TRAINING, VALIDATING, Loaded, Record
 from lowmem_ckpt.recipe.training.resuming import Start
@@ -43,6 +44,7 @@ class Run:
         # `step` and `avg_train_loss` after the epoch's last batch.
         self._totals = (0, 0.0)
         self._validation_start: Record | None = None
+        self._undo_validation: Callable[[], None] = lambda: None
         self._may_lack_attributes = False
         # Of the last save inside `on_stage_end`.
         self._saved: Snapshot | None = None
@@ -119,7 +121,8 @@ class Run:
         # A save inside `on_stage_end` comes before SpeechBrain resets these.
         brain.step, brain.avg_train_loss = 0, 0.0
         self._snapshots.restore(record.now)
-        return not brain._optimizer_step_limit_exceeded
+        is_debugged = brain.debug and record.epoch == brain.debug_epochs
+        return not (is_debugged or brain._optimizer_step_limit_exceeded)
 
     def train(self, loader: Any, fit_train: Callable[[Any], None]) -> None:
         brain = self._brain
@@ -228,7 +231,9 @@ class Run:
             return
         self._phase = VALIDATING
         self._snapshots.add_loader("valid_set", passes.inner(loader))
+        self._caveats.check_validation(loader)
         self._validation_start = self._new_record()
+        self._undo_validation = hold_statistics(self._recoverables)
         self._stop_if_asked()
         may_lack_attributes, self._may_lack_attributes = self._may_lack_attributes, False
         if loader is None:
@@ -273,6 +278,7 @@ class Run:
         if self._phase == VALIDATING:
             # As after the last batch, so that plain SpeechBrain too goes on with validation.
             self._brain.step, self._brain.avg_train_loss = self._totals
+            self._undo_validation()
         self._listener.ignore_at_exit()
         self._preemption.save_and_exit(self._epoch, end_of_epoch=self._phase == DONE)
 

@@ -149,6 +149,12 @@ class Periodic(Job):
     run_opts = {"ckpt_interval_steps": 1}  # noqa: RUF012
 
 
+class HandingOverAnObject(Job):
+    def end_stage(self, brain, *args):
+        brain.metric = object()
+        super().end_stage(brain, *args)
+
+
 def assert_exact_from_everywhere(kind, folder, action=terminate, checkpointer=None, every=1):
     """Interrupt at each point in turn, and compare with SpeechBrain's uninterrupted run."""
     whole = kind(folder / "whole", PlainBrain, checkpointer).fit()

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 import lowmem_ckpt
 from lowmem_ckpt.recipe.training import generators
 from tests.recipe.training.runs import (
+    HandingOverAnObject,
     Job,
     Killed,
     Periodic,
@@ -110,10 +111,9 @@ class Uncounted(Job):
         super().fit()
 
 
-class HandingOverAnObject(Job):
-    def end_stage(self, brain, *args):
-        brain.metric = object()
-        super().end_stage(brain, *args)
+class LoopingValidation(Job):
+    def valid_data(self):
+        return Samples(3), {"looped_nominal_epoch": 2}
 
 
 class WithItsOwnLoop(Job):
@@ -128,6 +128,7 @@ class WithItsOwnLoop(Job):
         (DrawingAfterTheSave, "after it saves"),
         (Uncounted, "the epoch counter is no recoverable"),
         (HandingOverAnObject, "self.metric"),
+        (LoopingValidation, "a looped validation set"),
         (WithItsOwnLoop, "replaces `_fit_train`"),
     ],
 )

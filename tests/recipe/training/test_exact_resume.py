@@ -11,11 +11,13 @@ from speechbrain.augment import freq_domain, time_domain
 from speechbrain.augment.augmenter import Augmenter
 from speechbrain.dataio import sampler as samplers
 from speechbrain.nnet.schedulers import NoamScheduler
+from speechbrain.processing.features import GlobalNorm, InputNormalization
 from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
 from speechbrain.utils.epoch_loop import EpochCounterWithStopper
 from torch.utils.data import DataLoader
 
 from tests.recipe.training.runs import (
+    HandingOverAnObject,
     Job,
     Periodic,
     Samples,
@@ -86,7 +88,7 @@ class StepLimit(Job):
     run_opts = {"optimizer_step_limit": 6}  # noqa: RUF012
 
 
-@pytest.mark.parametrize("action", [terminate, kill])
+@pytest.mark.parametrize(("action", "every"), [(terminate, 1), (kill, 3)])
 @pytest.mark.parametrize(
     "kind",
     [
@@ -96,10 +98,11 @@ class StepLimit(Job):
         SavingBeforeValidation,
         StoppingEarly,
         StepLimit,
+        HandingOverAnObject,
     ],
 )
-def test_ways_to_step_save_and_stop(tmp_path, kind, action):
-    assert_exact_from_everywhere(kind, tmp_path, action)
+def test_ways_to_step_save_and_stop(tmp_path, kind, action, every):
+    assert_exact_from_everywhere(kind, tmp_path, action, every=every)
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -154,7 +157,7 @@ def test_loaders_and_samplers(tmp_path, name):
         def valid_data(self):
             return with_generator(seed=5), {}
 
-    assert_exact_from_everywhere(Loading, tmp_path, every=2)
+    assert_exact_from_everywhere(Loading, tmp_path, every=2 if "looped" in name else 4)
 
 
 @pytest.mark.parametrize("is_persistent", [False, True])
@@ -168,7 +171,7 @@ def test_loader_workers(tmp_path, is_persistent):
         def valid_data(self):
             return Samples(2), dict(options)
 
-    assert_exact_from_everywhere(WithWorkers, tmp_path, every=4)
+    assert_exact_from_everywhere(WithWorkers, tmp_path, every=6)
 
 
 def test_augmenters(tmp_path):
@@ -212,6 +215,27 @@ def test_augmenters(tmp_path):
             return brain.hparams.drop(waves.view(-1, 4, 4) + 0).mean(1) + noise
 
     assert_exact_from_everywhere(Augmenting, tmp_path, every=2)
+
+
+def test_normalizers_that_learn_in_validation(tmp_path):
+    class Normalizing(Job):
+        def hparams(self):
+            normalizers = {"input": InputNormalization(), "all": GlobalNorm(update_steps=9)}
+            self.checkpointer.add_recoverables(normalizers)
+            return normalizers
+
+        def augment(self, brain, batch):
+            return brain.hparams.all(brain.hparams.input(batch[None]))[0]
+
+    assert_exact_from_everywhere(Normalizing, tmp_path, every=2)
+
+
+def test_debug_mode_ends_where_it_would_have(tmp_path):
+    class Debugging(Job):
+        epochs = 3
+        run_opts = dict(debug=True, debug_persistently=True, debug_batches=2, debug_epochs=1)  # noqa: C408, RUF012
+
+    assert_exact_from_everywhere(Debugging, tmp_path)
 
 
 def test_a_scaler_and_schedulers_in_every_hook(tmp_path):

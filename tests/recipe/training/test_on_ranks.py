@@ -1,13 +1,15 @@
 """`Brain` on two processes. Each check runs on both."""
 
 import shutil
+import zipfile
 
 import pytest
 import speechbrain as sb
-import torch
 import torch.distributed as dist
 from speechbrain.dataio.sampler import DynamicBatchSampler
 from speechbrain.utils.distributed import run_on_main
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import lowmem_ckpt
 from tests.recipe.training.runs import (
@@ -69,19 +71,43 @@ def with_unequal_validation_sets(folder):
     assert_same(Unequal(folder / "save", seed=1).fit().outcome(), expected)
 
 
+def with_sharded_state(folder):
+    class Sharded(Shared):
+        def fit(self):
+            fully_shard(self.model, mesh=init_device_mesh("cpu", (2,)))
+            return super().fit()
+
+        def outcome(self):
+            return [p.to_local() for p in self.model.parameters()], super().outcome()[2:]
+
+    expected = Sharded(folder / "whole").fit().outcome()
+    for at in (5, 9):
+        Sharded(folder / str(at), at=at, action=terminate_rank_1).preempted()
+        assert_same(Sharded(folder / str(at), seed=1).fit().outcome(), expected)
+
+
 def damage_that_one_rank_sees(folder):
     expected = Shared(folder / "whole").fit().outcome()
     path = Shared(folder / "save", at=9).preempted().checkpointer.find_checkpoint().path
     dist.barrier()
     if rank() == 0:
-        # Rank 1's states are the second half of the records, and rank 0 never reads them.
-        count = len(torch.load(path / "RESUME.pt")["ranks"])
-        flip_bit(path / "RESUME.pt", record_start(path / "RESUME.pt", f"data/{9 * count - 1}"))
+        # The last tensor is rank 1's, and rank 0 never reads it.
+        with zipfile.ZipFile(path / "RESUME.pt") as archive:
+            last = [name for name in archive.namelist() if "/data/" in name][-1]
+        flip_bit(path / "RESUME.pt", record_start(path / "RESUME.pt", last))
     dist.barrier()
     with pytest.warns(UserWarning, match="RESUME.pt is damaged"):
         job = Shared(folder / "save", seed=1).fit()
     assert job.ticks.count("TRAIN") == 3
     assert_same(job.outcome(), expected)
+
+
+def a_hook_that_fails_on_one_rank(folder):
+    Shared(folder, at=9).preempted()
+    job = Shared(folder)
+    job.checkpointer.custom_load_hooks["counter"] = lambda *_: 1 / (1 - rank())
+    with pytest.raises(ZeroDivisionError if rank() else lowmem_ckpt.CheckpointError, match="zero"):
+        job.fit()
 
 
 class Keeping(Shared):
@@ -116,7 +142,9 @@ def evaluation_on_one_rank_waits_for_no_other(folder):
         killed_at_every_batch,
         with_dynamic_batches_accumulation_and_background_saves,
         with_unequal_validation_sets,
+        with_sharded_state,
         damage_that_one_rank_sees,
+        a_hook_that_fails_on_one_rank,
         evaluation_falls_back_together,
         evaluation_on_one_rank_waits_for_no_other,
     ],
