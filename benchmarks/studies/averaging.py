@@ -21,6 +21,7 @@ from benchmarks.studies import Study
 from benchmarks.targets import HOST_ALLOWANCE, MET, MISSED, Verdict
 
 _MODULES = {SPEECHBRAIN: "speechbrain.utils.checkpoints", OURS: "lowmem_ckpt.recipe.averaging"}
+_MAX_ROUNDS = 3
 _OPEN_FILES = 64
 # Further checkpoints are hard links to these, which saves disk and page cache.
 _DISTINCT = 3
@@ -41,8 +42,9 @@ _CASES = [
     _Case("transformer, bf16", workloads.TRANSFORMER.architecture, 0.5, torch.bfloat16, 10),
     _Case("one tensor, fp16", workloads.HUGE_TENSOR.architecture, 1 / 3, torch.float16, 5),
     _Case("small tensors", workloads.SMALL_TENSORS.architecture, 1, torch.float32, 5),
-    _Case("many checkpoints", workloads.TRANSFORMER.architecture, 0.01, torch.float32, 300),
-    _Case("many checkpoints, bf16", workloads.TRANSFORMER.architecture, 0.04, torch.bfloat16, 300),
+    _Case("small tensors, bf16", workloads.SMALL_TENSORS.architecture, 1, torch.bfloat16, 10),
+    _Case("many checkpoints", workloads.TRANSFORMER.architecture, 0.01, torch.float32, 100),
+    _Case("many checkpoints, bf16", workloads.TRANSFORMER.architecture, 0.04, torch.bfloat16, 100),
 ]
 
 
@@ -55,7 +57,7 @@ def run(settings: Settings, work_dir: Path) -> Study:
         nbytes = isolation.call(partial(_write, case, settings.scale, folder))
         page_cache.warm(folder)
         rounds: dict[str, list[Measurement]] = {name: [] for name in _MODULES}
-        for _ in range(settings.rounds):
+        for _ in range(min(settings.rounds, _MAX_ROUNDS)):
             for name, measurements in rounds.items():
                 measurements.append(isolation.call(partial(_measure, name, folder, nbytes)))
         shutil.rmtree(folder)

@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import sys
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from lowmem_ckpt.errors import CheckpointError, Path, replaced
 from lowmem_ckpt.formats import archive, torch_layouts
@@ -15,13 +17,15 @@ from lowmem_ckpt.formats.safetensors_header import START_SIZE, is_surely_safeten
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import as_stored_tensor
 from lowmem_ckpt.state.alike import Place, leaves
+from lowmem_ckpt.state.outlines import Outlined, Pattern
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import StoredTensor
 
 _MAX_OPEN = 64
 # An index takes about a kilobyte for each tensor.
-_MAX_INDEXED_TENSORS = 12_000
+_MAX_INDEXED_TENSORS = 6_000
+_MAX_OUTLINED_TENSORS = 500_000
 _ROWS_PER_TENSOR = 16
 
 
@@ -30,6 +34,11 @@ class Opened:
     file: TensorFile
     index: Any
     tensors: dict[Place, StoredTensor]
+
+
+class Readable(NamedTuple):
+    file: TensorFile | Outlined
+    tensor_at: Callable[[Place], StoredTensor]
 
 
 class OpenFiles:
@@ -54,6 +63,30 @@ class OpenFiles:
         self._verified: set[int] = set()
         self._descriptors_left = _spare_descriptors()
         self._tensors_left = _MAX_INDEXED_TENSORS
+        self._starts: dict[int, array[int]] = {}
+
+    @functools.cached_property
+    def _pattern(self) -> Pattern:
+        return Pattern(self._kept[0].tensors)
+
+    @contextlib.contextmanager
+    def read(self, number: int) -> Iterator[Readable]:
+        """Visit a file for its data alone. The first file must have been visited."""
+        if number in self._starts:
+            with self._unchanged(number) as stack:
+                starts = self._starts[number]
+                file = Outlined(self.paths[number], self._pattern, starts, self._options)
+                stack.callback(file.close)
+            with contextlib.closing(file):
+                yield Readable(file, file.tensor_at)
+            return
+        with self.visit(number) as opened:
+            yield Readable(opened.file, opened.tensors.__getitem__)
+        has_room = (len(self._starts) + 1) * len(opened.tensors) <= _MAX_OUTLINED_TENSORS
+        if has_room and number not in self._kept and opened.file.format != "dcp":
+            found = self._pattern.starts_in(opened.tensors)
+            if found is not None:
+                self._starts[number] = found
 
     @contextlib.contextmanager
     def visit(self, number: int, reads_data: bool = True) -> Iterator[Opened]:
@@ -79,21 +112,31 @@ class OpenFiles:
         while self._kept:
             self._kept.popitem()[1].file.close()
 
-    def _open(self, number: int) -> Opened:
-        path = self.paths[number]
-        verify = self._options.verify and number not in self._verified
-        is_first_visit = number not in self._identities
+    @contextlib.contextmanager
+    def _unchanged(self, number: int) -> Iterator[contextlib.ExitStack]:
+        """Raise unless the block opens the file of the first visit. The stack is for that case."""
+        path, is_first_visit = self.paths[number], number not in self._identities
         with contextlib.ExitStack() as on_error:
             try:
                 identity = self._identities.setdefault(number, _identity(path))
-                file = TensorFile(path, dataclasses.replace(self._options, verify=verify))
-                on_error.callback(file.close)
+                yield on_error
                 if _identity(path) != identity:
                     raise replaced(path)
             except FileNotFoundError:
                 if is_first_visit:
                     raise
                 raise replaced(path) from None
+            on_error.pop_all()
+
+    def _open(self, number: int) -> Opened:
+        path = self.paths[number]
+        verify = self._options.verify and number not in self._verified
+        is_first_visit = number not in self._identities
+        with self._unchanged(number) as stack:
+            file = TensorFile(path, dataclasses.replace(self._options, verify=verify))
+            stack.callback(file.close)
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(file.close)
             index = self._prepare(file.index)
             opened = Opened(file, index, stored_tensors(index))
             if is_first_visit and self._on_first_visit:

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 
 from lowmem_ckpt.state.alike import Place
-from lowmem_ckpt.state.open_files import Opened, OpenFiles
+from lowmem_ckpt.state.open_files import OpenFiles, Readable
 from lowmem_ckpt.state.sums import Sum, sum_class
 from lowmem_ckpt.streaming.memory import allocate, raw_bytes
 from lowmem_ckpt.streaming.staging import ALIGNMENT
@@ -106,7 +106,7 @@ class Summer:
                 sums.append((part, part.kind(*planes)))
                 offset = end
             for number in range(count):
-                with self._files.visit(number) as opened:
+                with self._files.read(number) as opened:
                     for total, values in self._read(opened, itertools.chain(in_place, sums)):
                         if number:
                             total.add(values)
@@ -119,13 +119,13 @@ class Summer:
                 yield part, total.mean(count)
 
     def _read(
-        self, opened: Opened, sums: Iterable[tuple[Part, Sum]]
+        self, opened: Readable, sums: Iterable[tuple[Part, Sum]]
     ) -> Iterator[tuple[Sum, torch.Tensor]]:
         """Threads would only compete with torch's own, which convert and add."""
         scattered = []
         for part, total in sums:
             slot = part.slot
-            stored = opened.tensors[slot.places[0]]
+            stored = opened.tensor_at(slot.places[0])
             skipped = _dot(part.corner, stored.stride) if part.start else 0
             space = self._raw_bytes[: part.numel * slot.dtype.itemsize]
             if (

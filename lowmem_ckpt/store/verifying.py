@@ -52,7 +52,7 @@ class Verdict:
 _OK = Verdict(Status.OK)
 _UNCHECKED = Verdict(Status.UNCHECKED)
 _EDITED = Verdict(Status.EDITED, "it was edited or replaced after it was saved")
-_ALTERED = Verdict(Status.ALTERED, "bytes between its records have changed, but it still loads")
+_ALTERED = Verdict(Status.ALTERED, "bytes outside its tensors have changed, but it still loads")
 
 
 @dataclass
@@ -116,7 +116,8 @@ class Verifier:
                 return Verdict(Status.DAMAGED, cause)
             has_checksums = _verify_contents(path, was_streamed)
             if entry:
-                return _EDITED if change is manifest.Change.EDITED else _ALTERED
+                is_edit = change is manifest.Change.EDITED and not self._has_same_data(path, entry)
+                return _EDITED if is_edit else _ALTERED
             if not has_checksums:
                 self._crc32(path)  # The disk may still fail to read it.
                 return _UNCHECKED
@@ -151,23 +152,39 @@ class Verifier:
     def _is_as_saved(self, path: Path, entry: manifest.Entry) -> bool:
         return path.stat().st_size == entry.size and self._crc32(path) == entry.crc32
 
+    def _has_same_data(self, path: Path, entry: manifest.Entry) -> bool:
+        """Whether only its zip directory or its header differs, which no edit would leave so."""
+        if path.stat().st_size != entry.size:
+            return False
+        if (split := entry.directory_offset) and entry.directory_crc32 is not None:
+            crcs = self._crc32_between(path, 0, split), entry.directory_crc32
+        elif (split := entry.header_size) and entry.header_crc32 is not None:
+            crcs = entry.header_crc32, self._crc32_between(path, split, entry.size)
+        else:
+            return False
+        return zlib_ng.crc32_combine(*crcs, entry.size - split) == entry.crc32
+
     def _crc32(self, path: Path) -> int:
         status = path.stat()
-        key, size = (status.st_dev, status.st_ino, status.st_ctime_ns), status.st_size
+        key = status.st_dev, status.st_ino, status.st_ctime_ns
         if key in self._crcs:
-            self.on_progress(size)
+            self.on_progress(status.st_size)
             return self._crcs[key]
-        crc, starts = 0, range(0, size, _RANGE)
+        crc = self._crc32_between(path, 0, status.st_size)
+        if status.st_nlink > 1:
+            self._crcs[key] = crc
+        return crc
+
+    def _crc32_between(self, path: Path, start: int, end: int) -> int:
+        crc, ranges = 0, [(at, min(_RANGE, end - at)) for at in range(start, end, _RANGE)]
+        read = functools.partial(_crc32_of_range, path)
         pool = ThreadPoolExecutor(thread_count(), thread_name_prefix="lowmem_ckpt")
         try:
-            read = functools.partial(_crc32_of_range, path)
-            for part, length in pool.map(read, starts) if len(starts) > 1 else map(read, starts):
+            for part, length in pool.map(read, ranges) if len(ranges) > 1 else map(read, ranges):
                 crc = zlib_ng.crc32_combine(crc, part, length)
                 self.on_progress(length)
         finally:
             pool.shutdown(cancel_futures=True)
-        if status.st_nlink > 1:
-            self._crcs[key] = crc
         return crc
 
 
@@ -195,11 +212,11 @@ def _verdict_of(error: Exception) -> Verdict:
     return Verdict(Status.UNREADABLE, getattr(error, "strerror", None) or str(error))
 
 
-def _crc32_of_range(path: Path, start: int) -> tuple[int, int]:
-    crc, done = 0, 0
+def _crc32_of_range(path: Path, where: tuple[int, int]) -> tuple[int, int]:
+    (start, length), crc, done = where, 0, 0
     with open(path, "rb", buffering=0) as file:
         file.seek(start)
-        while data := file.read(min(_BLOCK, _RANGE - done)):
+        while data := file.read(min(_BLOCK, length - done)):
             crc, done = zlib_ng.crc32(data, crc), done + len(data)
     return crc, done
 

@@ -230,7 +230,7 @@ def test_a_file_that_is_replaced_meanwhile(tmp_path, small_pieces, monkeypatch):
     first, second = (checkpoint.paramfiles["model"] for checkpoint in saved)
 
     def replace_second(state):
-        if next(visits) == 2:
+        if next(visits) == 1:
             os.replace(shutil.copy(first, tmp_path / "new"), second)
         return state
 
@@ -238,6 +238,23 @@ def test_a_file_that_is_replaced_meanwhile(tmp_path, small_pieces, monkeypatch):
     monkeypatch.setattr(plain, "hook_on_loading_state_dict_checkpoint", replace_second)
     with pytest.raises(lowmem_ckpt.CheckpointError, match="deleted or replaced"):
         average_checkpoints(saved, "model")
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_an_index_is_parsed_once_while_there_is_room(tmp_path, small_pieces, monkeypatch, has_room):
+    flats = [torch.randn(400).half() for _ in range(3)]
+    states = [
+        {"w": flat[n : 200 + n], "t": flat[300:].view(5, 20).T} for n, flat in enumerate(flats)
+    ]
+    parsed = []
+    monkeypatch.setattr(
+        plain, "hook_on_loading_state_dict_checkpoint", lambda state: parsed.append(1) or state
+    )
+    if not has_room:
+        monkeypatch.setattr(open_files, "_MAX_OUTLINED_TENSORS", 0)
+    result = average_checkpoints([save_state(tmp_path, state) for state in states], "model")
+    assert_same(result, {k: (sum(s[k].float() for s in states) / 3).half() for k in states[0]})
+    assert (len(parsed) == 3) == has_room
 
 
 def test_more_checkpoints_than_open_files(tmp_path):
