@@ -1,16 +1,21 @@
 """The commands and lines of docs/migration.md, on a recipe that SpeechBrain 0.5 left."""
 
+import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
+import traceback
+import warnings
 
 import pytest
 import torch
 from hyperpyyaml import load_hyperpyyaml
 
 import lowmem_ckpt
+from tests.crashes.processes import exit_code, running
 from tests.support import ROOT
 
 RECIPE = ROOT / "tests" / "legacy_recipe"
@@ -40,8 +45,31 @@ def launch(command, folder, monkeypatch):
     return result
 
 
-@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
-def test_rewrite_it(migrate, tmp_path, monkeypatch, line_end):
+def fork(command, folder, monkeypatch):
+    """Like `launch` for `python`, without the seconds that importing torch takes."""
+    out, err = folder / "out.txt", folder / "err.txt"
+
+    def script():
+        # OpenMP's threads don't survive a fork.
+        torch.set_num_threads(1)
+        warnings.simplefilter("error", FutureWarning)
+        sys.argv = shlex.split(command)[1:]
+        with out.open("w") as sys.stdout, err.open("w", buffering=1) as sys.stderr:
+            try:
+                runpy.run_path(sys.argv[0], run_name="__main__")
+            except Exception:
+                traceback.print_exc()
+                os._exit(1)
+        os._exit(0)
+
+    monkeypatch.chdir(folder)
+    with running(script) as process:
+        assert exit_code(process) == 0, err.read_text()
+    return subprocess.CompletedProcess(command, 0, out.read_text(), err.read_text())
+
+
+@pytest.mark.parametrize(("line_end", "start"), [(b"\n", fork), (b"\r\n", launch)])
+def test_rewrite_it(migrate, tmp_path, monkeypatch, line_end, start):
     copy_recipe(tmp_path, line_end)
     *commands, training = block("Rewrite it")
     assert migrate("--check", ".").status == 1
@@ -50,7 +78,7 @@ def test_rewrite_it(migrate, tmp_path, monkeypatch, line_end):
         assert (program, name, migrate(*arguments).status) == ("lowmem-ckpt", "migrate", 0)
     for name in ("train.py", "hparams.yaml"):
         assert set(re.findall(rb"\r?\n", (tmp_path / name).read_bytes())) == {line_end}
-    result = launch(training, tmp_path, monkeypatch)
+    result = start(training, tmp_path, monkeypatch)
     assert result.stdout.splitlines() == EXPECTED
     assert "`device`" not in result.stderr
 
