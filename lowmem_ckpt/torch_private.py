@@ -13,6 +13,8 @@ T = TypeVar("T", bound=torch.Tensor)
 set_grad_enabled = torch._C._set_grad_enabled
 # A context in which no TorchFunctionMode sees our own operations.
 outside_modes = torch._C.DisableTorchFunction
+# `copy_` on each pair of two lists, for one handover of the GIL.
+copy_each = torch._foreach_copy_
 
 
 def default_safe_globals() -> Mapping[str, Any]:
@@ -69,6 +71,19 @@ def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     skipped = module._non_persistent_buffers_set
     tensors = [*module._parameters.items(), *module._buffers.items()]
     return {name: tensor for name, tensor in tensors if tensor is not None and name not in skipped}
+
+
+def set_own_tensor(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
+    """Replace a parameter or buffer, past any patch of `register_parameter`."""
+    tensors: Any = module._parameters if name in module._parameters else module._buffers
+    tensors[name] = tensor
+
+
+def own_state(module: torch.nn.Module) -> dict[str, Any]:
+    """What a module itself saves, without its children."""
+    state: dict[str, Any] = {}
+    module._save_to_state_dict(state, "", True)
+    return state
 
 
 def module_loader(module: torch.nn.Module) -> Callable[..., None]:

@@ -113,3 +113,19 @@ def test_metadata():
     module.register_load_state_dict_pre_hook(lambda *args: seen.append(args[3]))
     module.load_state_dict(state)
     assert seen == [{"version": 7}]
+
+
+def test_set_own_tensor_and_own_state():
+    norm, new = nn.BatchNorm1d(2), nn.Parameter(torch.ones(2))
+    norm.child = nn.Linear(1, 1)
+    torch_private.set_own_tensor(norm, "bias", new)
+    torch_private.set_own_tensor(norm, "running_var", new.detach())
+    state = torch_private.own_state(norm)
+    assert list(state) == list(nn.BatchNorm1d(2).state_dict())
+    assert state["bias"] is new and norm.get_buffer("running_var").data_ptr() == new.data_ptr()
+
+
+def test_copy_each():
+    target = torch.zeros(5, dtype=torch.half)
+    torch_private.copy_each(target.split(2), torch.arange(5.0).split(2))
+    assert target.tolist() == [0, 1, 2, 3, 4]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from zlib_ng import zlib_ng
 
+from lowmem_ckpt.streaming.casting import cast_if_plain
 from lowmem_ckpt.streaming.memory import allocate
 from lowmem_ckpt.streaming.options import StreamOptions, thread_count
 from lowmem_ckpt.streaming.pipeline import run_batches
@@ -16,6 +17,7 @@ from lowmem_ckpt.streaming.stored import DamagedRecordError, Record, StoredTenso
 # One read is this long, so that the checksum finds its bytes in the cache. Shorter slices are
 # slower, since each read and each checksum hands over the GIL.
 _SLICE = 1024 * 1024
+_UNCHECKED_SLICE = 16 * _SLICE
 # Records that only a header separates are read in one call.
 _MAX_GAP = 512
 
@@ -114,11 +116,15 @@ class Reader:
     def _read(self, batch: Batch, buffer: Buffer | None) -> None:
         """Read the pieces of a batch, and note the checksum of each."""
         space = buffer.ready_bytes() if buffer else memoryview(b"")
-        for group in _neighbours(batch.pieces, space):
+        is_checked = self._options.verify and any(p.record.crc is not None for p in batch.pieces)
+        for group in _neighbours(batch.pieces, space, _SLICE if is_checked else _UNCHECKED_SLICE):
             self._read_neighbours(group)
-            if self._options.verify:
+            if is_checked:
                 for piece, _, view in group:
                     piece.crc = zlib_ng.crc32(view, piece.crc)
+        if buffer:
+            for piece in batch.pieces:
+                cast_if_plain(piece, buffer.data)
 
     def _read_neighbours(self, group: list[tuple[Piece, int, memoryview]]) -> None:
         piece, start, view = group[0]
@@ -172,7 +178,7 @@ class Reader:
 
 
 def _neighbours(
-    pieces: list[Piece], space: memoryview
+    pieces: list[Piece], space: memoryview, length: int
 ) -> Iterator[list[tuple[Piece, int, memoryview]]]:
     """Cut pieces into slices with their file offsets, grouped into what one call can read."""
     group: list[tuple[Piece, int, memoryview]] = []
@@ -182,14 +188,14 @@ def _neighbours(
         if memory is None:
             memory = space[piece.buffer_offset : piece.buffer_offset + piece.size]
         joinable = piece.record.deflated_size is None
-        for start in range(0, piece.size, _SLICE):
-            view = memory[start : start + _SLICE]
+        for start in range(0, piece.size, length):
+            view = memory[start : start + length]
             offset = piece.record.offset + piece.start + start
             if group and not (joinable and 0 <= offset - end <= _MAX_GAP and offset < limit):
                 yield group
                 group = []
             if not group:
-                limit = offset + _SLICE if joinable else 0
+                limit = offset + length if joinable else 0
             group.append((piece, offset, view))
             end = offset + len(view)
     if group:
