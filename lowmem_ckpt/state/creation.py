@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch.nn.parameter import is_lazy
 
+from lowmem_ckpt import torch_private
 from lowmem_ckpt.state.weights import Weight, has_plain_storage, walk
 from lowmem_ckpt.streaming.memory import allocate
 from lowmem_ckpt.streaming.staging import ALIGNMENT
@@ -20,20 +21,40 @@ def created(model: torch.nn.Module, devices: Mapping[Weight, torch.device]) -> I
     """
     modules = dict(walk(model))
     with contextlib.ExitStack() as undo:
-        for weight, device in devices.items():
-            was_meta = weight.first.is_meta
-            if weight.first.device != device and not is_lazy(weight.first):
-                _replace_tensors(weight, device, undo)
-            for name, tensor in weight.tensors.items():
-                cut = name.rfind(".") + 1
-                module, attribute = modules[name[:cut]], name[cut:]
-                if (before := getattr(module, attribute)) is not tensor:
-                    weight.tensors[name] = _of_kind(tensor, before)
-                    setattr(module, attribute, weight.tensors[name])
-                    if was_meta:
-                        undo.callback(setattr, module, attribute, before)
+        # A weight that is made in inference mode could never be trained.
+        with torch.inference_mode(False), torch.no_grad():
+            for weight, device in devices.items():
+                _install(weight, device, modules, undo)
         yield
         undo.pop_all()
+
+
+def _install(
+    weight: Weight,
+    device: torch.device,
+    modules: Mapping[str, torch.nn.Module],
+    undo: contextlib.ExitStack,
+) -> None:
+    first = weight.first
+    was_meta = first.is_meta
+    if first.device != device and not is_lazy(first):
+        _replace_tensors(weight, device, undo)
+    for name, tensor in weight.tensors.items():
+        cut = name.rfind(".") + 1
+        module, attribute = modules[name[:cut]], name[cut:]
+        if (before := getattr(module, attribute)) is not tensor:
+            weight.tensors[name] = _of_kind(tensor, before)
+            _assign(module, attribute, weight.tensors[name])
+            if was_meta:
+                undo.callback(_assign, module, attribute, before)
+
+
+def _assign(module: torch.nn.Module, attribute: str, tensor: torch.Tensor) -> None:
+    # An RNN updates its own list of weights here.
+    setattr(module, attribute, tensor)
+    # Inside accelerate's `init_empty_weights()`, the module got a copy on `meta` instead.
+    if getattr(module, attribute) is not tensor:
+        torch_private.set_own_tensor(module, attribute, tensor)
 
 
 def _replace_tensors(weight: Weight, device: torch.device, undo: contextlib.ExitStack) -> None:
@@ -64,15 +85,11 @@ def _of_kind(tensor: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
 
 
 def _remade(weight: Weight, olds: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
-    with torch.no_grad():
-        if len(olds) == 1:
-            datas = [_alone(olds[0], device)]
-        else:
-            datas = _sharing_memory(weight, olds, device)
-        news = [_dressed(data, old) for data, old in zip(datas, olds, strict=True)]
-        for old, new in zip(olds, news, strict=True):
-            if old.is_leaf and old.grad is not None and not old.is_meta:
-                new.grad = old.grad.to(device)
+    datas = [_alone(olds[0], device)] if len(olds) == 1 else _sharing_memory(weight, olds, device)
+    news = [_dressed(data, old) for data, old in zip(datas, olds, strict=True)]
+    for old, new in zip(olds, news, strict=True):
+        if not old.is_meta and old.is_leaf and old.grad is not None:
+            new.grad = old.grad.to(device)
     return news
 
 

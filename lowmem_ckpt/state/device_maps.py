@@ -168,7 +168,7 @@ def _forward_devices(
         own = [by_name[prefix + name] for name in named_tensors(module, recurse=False)]
         below: list[torch.device] = []
         for name, child in torch_private.children(module).items():
-            holds = holds_for_parent(name, child)
+            holds = holds_for_parent(module, name, child)
             (own if holds else below).extend(visit(child, f"{prefix}{name}.", is_held or holds))
         if len(set(own)) > 1 and not is_held:
             raise ValueError(f"device_map splits the tensors that {prefix[:-1]!r} itself uses.")

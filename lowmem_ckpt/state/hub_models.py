@@ -23,7 +23,8 @@ def declared_ties(model: torch.nn.Module) -> dict[str, str]:
 
 
 def unsplittable_classes(model: torch.nn.Module) -> set[str]:
-    return _declared(model, "_no_split_modules")
+    """Some models, such as WavLM, declare none. Their layers are known by this base class."""
+    return _declared(model, "_no_split_modules") | {"GradientCheckpointingLayer"}
 
 
 def unmoved_arguments(model: torch.nn.Module) -> list[str]:

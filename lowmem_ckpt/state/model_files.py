@@ -3,9 +3,12 @@
 import contextlib
 import errno
 import json
+import logging
+import os
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -15,13 +18,15 @@ from lowmem_ckpt import torch_private
 from lowmem_ckpt.errors import CheckpointError, UnsafeCheckpointError, damaged, unsafe
 from lowmem_ckpt.formats.dcp.layout import is_sharded_folder
 from lowmem_ckpt.formats.tensor_file import TensorFile, is_tensor_file
-from lowmem_ckpt.formats.tree import as_stored_tensor
+from lowmem_ckpt.formats.tree import as_stored_tensor, substitute
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.mismatch import printable
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.plan import Copy
 from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import StoredTensor
+
+logger = logging.getLogger(__name__)
 
 _INDEX_SUFFIX = ".index.json"
 # In the order in which transformers and diffusers prefer them.
@@ -36,6 +41,7 @@ _HUB_NAMES = [
     for suffix in ("", _INDEX_SUFFIX)
 ]
 _SHARD = re.compile(r"-\d+-of-\d+\.")
+_BLOB = re.compile(r"/blobs/([0-9a-f]{2}/)?[0-9a-f]{64}$")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -52,9 +58,7 @@ class ModelFiles:
     def add(self, file: TensorFile, prefix: str = "", keys: Iterable[str] | None = None) -> None:
         for key in file.index if keys is None else keys:
             value = self.index[prefix + key] = file.index[key]
-            self._owners[id(value)] = file
-            if stored := as_stored_tensor(value):
-                self._owners[stored.record] = file
+            self._note_owner(file, value)
         self.left_out |= {prefix + key: mark for key, mark in frozen.left_out(file.index).items()}
         versions = torch_private.get_metadata(file.index)
         if isinstance(versions, dict):
@@ -79,49 +83,61 @@ class ModelFiles:
         return self._owner(stored).chunks(stored, count)
 
     def _owner(self, node: Any) -> TensorFile:
-        stored = as_stored_tensor(node)
-        if file := self._owners.get(stored.record if stored else id(node)):
-            return file
-        # It lies inside a container, which few state dicts have.
-        return next(f for f in set(self._owners.values()) if _contains(f.index, node))
+        if _identity(node) not in self._owners:
+            # It lies inside a container, which few state dicts have.
+            for file in set(self._owners.values()):
+                substitute(file.index, partial(self._note_owner, file), {})
+        return self._owners[_identity(node)]
+
+    def _note_owner(self, file: TensorFile, node: Any) -> None:
+        self._owners[_identity(node)] = file
 
 
-def _contains(value: Any, node: Any) -> bool:
-    if value is node:
-        return True
-    if isinstance(value, dict):
-        value = list(value.values())
-    return isinstance(value, list | tuple | set) and any(_contains(item, node) for item in value)
+def _identity(node: Any) -> object:
+    stored = as_stored_tensor(node)
+    return stored.record if stored else id(node)
 
 
 # How well a state dict suits the model: the share of the model that it has, and of it that is used.
 Rating = Callable[[ModelFiles], tuple[float, float]]
 
 
-def open_model_files(path: Path, rate: Rating, stack: contextlib.ExitStack) -> ModelFiles:
+def open_model_files(
+    path: Path, rate: Rating, children: Collection[str], stack: contextlib.ExitStack
+) -> ModelFiles:
     """Open a file, an index or a folder. `stack` closes what was opened."""
-    if not path.exists():
-        raise FileNotFoundError(
-            errno.ENOENT,
-            "No such file or folder (download a hub model first, with snapshot_download)",
-            str(path),
-        )
     if path.is_dir() and not is_sharded_folder(path):
-        if hub_file := next((path / name for name in _HUB_NAMES if (path / name).exists()), None):
-            path = hub_file
+        if hub_files := [path / name for name in _HUB_NAMES if os.path.lexists(path / name)]:
+            path = next(filter(Path.exists, hub_files), hub_files[0])
         elif recoverables := sorted(path.glob("*.ckpt")):
-            return _choose_recoverable(path, recoverables, rate, stack)
+            files = _choose_recoverable(path, recoverables, rate, children, stack)
+            logger.info("Loading the model from %s.", files.path)
+            return files
         else:
             path = _only_weights(path)
+    if not path.exists():
+        cause = "No such file or folder (download a hub model first, with snapshot_download)"
+        if path.is_symlink():
+            cause = "The target of this link is missing"
+        raise FileNotFoundError(errno.ENOENT, cause, str(path))
     if path.suffix == ".json":
         return _open_shards(path, stack)
-    return _alone(_open_state_dict(path, stack))
+    return _joined(path, _with_rest(_open_state_dict(path, stack), stack))
 
 
-def _alone(file: TensorFile) -> ModelFiles:
-    files = ModelFiles(Path(file.path))
-    files.add(file)
+def _joined(path: Path, parts: list[TensorFile], prefix: str = "") -> ModelFiles:
+    files = ModelFiles(path)
+    for file in parts:
+        files.add(file, prefix)
     return files
+
+
+def _with_rest(file: TensorFile, stack: contextlib.ExitStack) -> list[TensorFile]:
+    """With `frozen="skip"`, an `AdaptedModel` keeps its buffers in a second file."""
+    path = Path(file.path)
+    if path.suffix == ".ckpt" and (rest := path.with_suffix(".rest")).exists():
+        return [file, _open_state_dict(rest, stack)]
+    return [file]
 
 
 def _open(path: Path, stack: contextlib.ExitStack) -> TensorFile:
@@ -170,31 +186,35 @@ def _names(paths: list[Path]) -> str:
 
 
 def _choose_recoverable(
-    folder: Path, paths: list[Path], rate: Rating, stack: contextlib.ExitStack
+    folder: Path,
+    paths: list[Path],
+    rate: Rating,
+    children: Collection[str],
+    stack: contextlib.ExitStack,
 ) -> ModelFiles:
-    """Take the file that suits the model best, or one file for each of its children."""
+    """Take the file that suits the model best, or one file for each of its `children`."""
     usual = folder / "model.ckpt"
     opened = {}
     # If this one is damaged, a sound copy such as `ema.ckpt` must not quietly take its place.
     if usual in paths:
-        opened[usual] = _open_state_dict(usual, stack)
-        if rate(files := _alone(opened[usual])) == (1, 1):
+        opened[usual] = _with_rest(_open_state_dict(usual, stack), stack)
+        if rate(files := _joined(usual, opened[usual])) == (1, 1):
             return files
     for path in paths:
         if path not in opened and _holds_tensors(path):
             # A hook's own file may name any class. It is no module's state dict then.
             with contextlib.suppress(UnsafeCheckpointError):
                 if _has_keys(file := _open(path, stack)):
-                    opened[path] = file
+                    opened[path] = _with_rest(file, stack)
 
-    options = [_alone(file) for file in opened.values()]
-    children = ModelFiles(folder)
-    for path, file in opened.items():
-        child = ModelFiles(folder)
-        child.add(file, f"{path.stem}.")
-        if rate(child)[0]:
-            children.add(file, f"{path.stem}.")
-    ratings = {files: rate(files) for files in [*options, children]}
+    options = [_joined(path, parts) for path, parts in opened.items()]
+    by_child = ModelFiles(folder)
+    for path, parts in opened.items():
+        # A child's file counts even if nothing in it fits, or its state would go unmissed.
+        if path.stem in children or rate(_joined(path, parts, f"{path.stem}."))[0]:
+            for file in parts:
+                by_child.add(file, f"{path.stem}.")
+    ratings = {files: rate(files) for files in [*options, by_child]}
     best = [files for files in ratings if ratings[files] == max(ratings.values())]
     if best[0].path == usual or (len(best) == 1 and ratings[best[0]][0]):
         return best[0]
@@ -268,7 +288,15 @@ def _shard_path(index_path: Path, name: str) -> Path:
 
 def _is_trusted_target(target: Path, index_path: Path) -> bool:
     """A link may end in the index's folder, beside the index's own target, or in the hub cache."""
-    folders = (index_path.parent.resolve(), index_path.resolve().parent)
-    # The cache has `blobs/HASH` for each model, and `blobs/XX/HASH` for all of them.
-    is_blob = "blobs" in target.parts[-3:-1]
-    return is_blob or target.is_relative_to(folders[0]) or target.parent == folders[1]
+    folder = index_path.parent.resolve()
+    trusted = [folder]
+    for parent in folder.parents:
+        # The cache has `blobs` beside each model's `snapshots`, and one more for all models.
+        if parent.name == "snapshots":
+            trusted += [(above / "blobs").resolve() for above in parent.parents[:2]]
+    return (
+        any(map(target.is_relative_to, trusted))
+        or target.parent == index_path.resolve().parent
+        # Older clients fill `local_dir` with a copy of the index, and links to the cache.
+        or bool(_BLOB.search(target.as_posix()))
+    )

@@ -21,7 +21,7 @@ from lowmem_ckpt.state.module_check import (
     find_problems,
 )
 from lowmem_ckpt.state.prefixes import advice_on_keys
-from lowmem_ckpt.state.weights import Weight, extent, find_weights, walk
+from lowmem_ckpt.state.weights import Weight, extent, find_weights, has_plain_storage, walk
 from lowmem_ckpt.streaming.stored import StoredTensor, is_dense
 
 REBUILD = "Build the model as it was when it was saved."
@@ -140,6 +140,8 @@ class Fit:
     def _check_names_and_shapes(self, strict: bool) -> tuple[list[str], list[str]]:
         if has_own_loader(self._model, torch.nn.Module):
             return [], []
+        if self._is_exact_match():
+            return [], []
         problems = find_problems(cast(TensorFile, self._files), self._model, self.saved)
         # Having no data yet is no fault here.
         others = [
@@ -166,6 +168,17 @@ class Fit:
             del self.saved[key]
         return missing, unexpected
 
+    def _is_exact_match(self) -> bool:
+        """The usual case, which is told in a fraction of the time that a full check takes."""
+        tensors = self._names.tensors
+        return self.saved.keys() == self._names.expected.keys() and all(
+            (stored := as_stored_tensor(value))
+            and key in tensors
+            and has_plain_storage(tensors[key])
+            and stored.shape == tensors[key].shape
+            for key, value in self.saved.items()
+        )
+
     def _no_match(self, saved: Mapping[str, Any], live: list[str]) -> CheckpointMismatchError:
         examples = [", ".join(list(keys)[:3]) or "none" for keys in (saved, live)]
         problem = "no key matches: the file has keys like {}, and the model {}".format(*examples)
@@ -175,7 +188,8 @@ class Fit:
         names = self._names
         stuck = []
         for weight in self.weights:
-            if not weight.first.is_meta:
+            first = weight.first
+            if not first.is_meta:
                 continue
             for view in weight.views():
                 is_filled = any(
@@ -186,7 +200,7 @@ class Fit:
                     or (name in names.expected and names.is_up_to_hooks(name))
                     for name in view
                 )
-                if not is_filled or is_lazy(weight.first):
+                if not is_filled or is_lazy(first):
                     stuck.append(view[0])
         if stuck := stuck + list(_plain_meta_tensors(self._model, names.tensors)):
             raise self.mismatch([Problem(name, STAYS_ON_META) for name in stuck], GIVE_VALUES)

@@ -17,9 +17,7 @@ logger = logging.getLogger(__name__)
 
 Kind = str | type[torch.nn.Module]
 
-# It reads its child's weights without calling the child, so no hook could bring them over.
-_ALWAYS_WHOLE = (torch.nn.MultiheadAttention,)
-# So does this one, on its fast path.
+# On its fast path, it reads its children's weights without calling them.
 _WHOLE_BY_DEFAULT = (torch.nn.TransformerEncoderLayer,)
 # These only hold tensors for their parent.
 _HOLDERS = (torch.nn.ParameterList, torch.nn.ParameterDict)
@@ -55,6 +53,8 @@ def plan_placement(
     >>> plan_placement(model, {0: "3.5KiB", "cpu": "1GiB"})
     {'0': 0, '1': 0, '2': 0, '3': 'cpu'}
     """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"plan_placement places a torch.nn.Module, not a {type(model).__name__}")
     budgets = parse_budgets(max_memory)
     weights = find_weights(model, named_tensors(model))
     return place_weights(model, weights, budgets, no_split)
@@ -76,14 +76,18 @@ def place_weights(
     return _shortest_map(model, "", by_prefix, next(iter(devices or budgets)))
 
 
-def holds_for_parent(name: str, module: torch.nn.Module) -> bool:
-    """Whether a child's tensors are used by its parent's `forward`, as if they were its own."""
-    return isinstance(module, _HOLDERS) or name == "parametrizations"
+def holds_for_parent(parent: torch.nn.Module, name: str, child: torch.nn.Module) -> bool:
+    """Whether `forward` uses a child's tensors without calling it, so no hook could fetch them."""
+    return (
+        isinstance(child, _HOLDERS)
+        or name == "parametrizations"
+        or isinstance(parent, torch.nn.MultiheadAttention)
+    )
 
 
 def _whole_kinds(model: torch.nn.Module, no_split: Kind | Iterable[Kind] | None) -> set[Kind]:
     if no_split is None:
-        return {*_ALWAYS_WHOLE, *_WHOLE_BY_DEFAULT, *hub_models.unsplittable_classes(model)}
+        return {*_WHOLE_BY_DEFAULT, *hub_models.unsplittable_classes(model)}
     kinds = [no_split] if isinstance(no_split, str | type) else list(no_split)
     present = {kind for module in model.modules() for kind in _kinds(module)}
     for kind in kinds:
@@ -91,7 +95,7 @@ def _whole_kinds(model: torch.nn.Module, no_split: Kind | Iterable[Kind] | None)
             raise TypeError(f"no_split takes classes or their names, not a {type(kind).__name__}")
         if kind not in present:
             logger.warning("no_split names %r, but the model has no module of that class.", kind)
-    return {*_ALWAYS_WHOLE, *kinds}
+    return set(kinds)
 
 
 def _kinds(module: torch.nn.Module) -> list[Kind]:
@@ -116,7 +120,7 @@ def _units(model: torch.nn.Module, weights: list[Weight], whole: set[Kind]) -> l
     for prefix, module in modules.items():
         is_whole = not whole.isdisjoint(_kinds(module))
         for name, child in torch_private.children(module).items():
-            if is_whole or holds_for_parent(name, child):
+            if is_whole or holds_for_parent(module, name, child):
                 join([prefix, *(inner for inner, _ in walk(child, f"{prefix}{name}."))])
     sizes = {prefix: _unregistered_bytes(module) for prefix, module in modules.items()}
     for weight in weights:
@@ -134,10 +138,7 @@ def _units(model: torch.nn.Module, weights: list[Weight], whole: set[Kind]) -> l
 
 def _unregistered_bytes(module: torch.nn.Module) -> int:
     """Quantized layers save packed weights and scales that are no parameters or buffers."""
-    if torch_private.children(module):
-        return 0
-    own = torch_private.own_tensors(module)
-    saved = module.state_dict(keep_vars=True)
+    own, saved = torch_private.own_tensors(module), torch_private.own_state(module)
     return real_bytes([value for key, value in saved.items() if key not in own])
 
 

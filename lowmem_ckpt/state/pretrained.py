@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from lowmem_ckpt import background
+from lowmem_ckpt import background, torch_private
 from lowmem_ckpt.collector import collector_paused
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.state import hub_models
@@ -57,10 +57,11 @@ def load_model(
     background.wait()
     with collector_paused(), contextlib.ExitStack() as stack:
         names = Names(model)
-        files = open_model_files(Path(path).expanduser(), names.rate, stack)
+        children = torch_private.children(model)
+        files = open_model_files(Path(path).expanduser(), names.rate, children, stack)
         fit = Fit(names, files, strict)
         layout = Layout(model, fit.weights, device_map, max_memory)
-        unsourced = [w for w in fit.weights if w.first.is_meta and not fit.has_values(w)]
+        unsourced = [w for w in fit.weights if not fit.has_values(w) and w.first.is_meta]
         # From here on only the weights hold tensors, so that one that moves is freed.
         names.tensors.clear()
         with created(model, layout.devices):

@@ -119,6 +119,8 @@ def real_bytes(value: Any) -> int:
     """Count what a tensor holds. A quantized or sparse one holds less than its shape says."""
     if isinstance(value, tuple | list):
         return sum(map(real_bytes, value))
+    if isinstance(value, torch.ScriptObject):  # The packed weights of torch's quantized RNNs.
+        return real_bytes(value.__getstate__()) if hasattr(value, "__getstate__") else 0
     if not isinstance(value, torch.Tensor) or is_lazy(value):
         return 0
     if hasattr(value, "__tensor_flatten__"):

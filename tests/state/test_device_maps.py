@@ -109,6 +109,10 @@ def check_refusals_come_before_any_allocation(folder, device, measure):
             load_model(model, path, device_map={"0": device, "1": "cpu"})
         with pytest.raises(ValueError, match="splits the tensors that '1' itself uses"):
             load_model(model, path, device_map={"": device, "1.bias": "cpu"})
+        attention = nn.MultiheadAttention(4, 2)
+        path = saved(attention, folder)
+        with pytest.raises(ValueError, match="splits the tensors"):
+            load_model(attention, path, device_map={"": "cpu", "out_proj": device})
         patch.setitem(sys.modules, "accelerate.hooks", None)
         other, path = mlp().to("meta"), saved(mlp(), folder)
         with pytest.raises(ImportError, match=r"lowmem_ckpt\[accelerate\]"):

@@ -119,6 +119,15 @@ def test_tensors_that_transformers_would_merge_are_refused(tmp_path):
     assert_same(model.state_dict(), source.state_dict())
 
 
+def test_layers_stay_whole_where_the_model_does_not_say_so():
+    """WavLM's attention uses the weights of its projections without calling them."""
+    config = transformers.WavLMConfig(
+        **SIZES, intermediate_size=8, conv_dim=[2] * 7, num_conv_pos_embedding_groups=2
+    )
+    plan = plan_placement(transformers.WavLMModel(config), dict.fromkeys(range(8), "1MB"))
+    assert {"encoder.layers.0", "encoder.layers.1"} <= plan.keys()
+
+
 def test_gemma2_2b_uses_all_eight_devices():
     with init_empty_weights():
         model = transformers.Gemma2ForCausalLM(transformers.Gemma2Config()).bfloat16()

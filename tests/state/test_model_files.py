@@ -1,10 +1,13 @@
 """`load_model`: which files it reads."""
 
+import copy
 import json
 
 import pytest
 import torch
 from safetensors.torch import save_file
+from speechbrain.nnet.adapters import AdaptedModel, LoRA
+from speechbrain.processing.features import InputNormalization
 from torch import nn
 
 from lowmem_ckpt import (
@@ -109,8 +112,11 @@ def test_an_index_cannot_leave_its_folder(tmp_path):
     outside = (folder / weight_map["0.bias"]).rename(tmp_path / "outside")
     (folder / "link").symlink_to(outside)
     (folder / "up").symlink_to(tmp_path)
+    (tmp_path / "blobs").mkdir()
+    (tmp_path / "blobs/data").write_bytes(outside.read_bytes())
+    (folder / "no-cache").symlink_to(tmp_path / "blobs/data")
     names = ["../outside", "..\\outside", "a/../../outside", "C:outside", "", "a\0"]
-    for name in [*names, str(outside), "link", "up/outside"]:
+    for name in [*names, str(outside), "link", "up/outside", "no-cache"]:
         write_index(folder, weight_map | {"0.bias": name})
         assert_refused(folder, "its folder", UnsafeCheckpointError)
 
@@ -125,6 +131,19 @@ def test_the_links_of_the_hub_cache(tmp_path, store):
         if blob:
             path.symlink_to(f"../../../{store}/{number}")
     assert_loads(folder, source)
+
+
+def test_a_local_dir_with_links_into_the_hub_cache(tmp_path):
+    source, folder = mlp(), tmp_path / "local"
+    (tmp_path / "cache/blobs").mkdir(parents=True)
+    for number, name in enumerate(shard(folder, source).values()):
+        (folder / name).symlink_to((folder / name).rename(tmp_path / f"cache/blobs/{number:064x}"))
+    assert_loads(folder, source)
+
+
+def test_a_link_whose_blob_is_gone_is_named(tmp_path):
+    (tmp_path / "model.safetensors").symlink_to("gone")
+    assert_refused(tmp_path, "link is missing: .*model.safetensors", FileNotFoundError)
 
 
 def test_a_folder_of_links_to_another(tmp_path):
@@ -171,6 +190,26 @@ def test_children_that_were_saved_as_recoverables(tmp_path):
     source = build()
     folder = save(tmp_path, **source, optimizer=trained()[1]).path
     assert_loads(folder, source, build().to("meta"))
+
+
+def test_a_childs_file_is_never_passed_over_in_silence(tmp_path):
+    source = nn.ModuleDict({"encoder": mlp(), "norm": InputNormalization()})
+    source.norm(torch.randn(2, 5, 3), torch.ones(2))
+    folder = save(tmp_path, **source).path
+    with pytest.raises(CheckpointMismatchError, match=r"norm.glob_mean is in the file"):
+        load_model(source, folder)
+    assert "norm.glob_mean" in load_model(source, folder, strict=False).unexpected_keys
+
+
+@pytest.mark.filterwarnings("ignore:SpeechBrain's own")
+@pytest.mark.parametrize("format", ["torch", "safetensors"])
+@pytest.mark.parametrize("name", ["model", "adapted"])
+def test_an_adapted_model_gets_its_buffers_too(tmp_path, name, format):
+    base = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    source, model = (AdaptedModel(copy.deepcopy(base), LoRA, all_linear=True) for _ in range(2))
+    source(torch.randn(5, 4))
+    checkpointer = Checkpointer(tmp_path, {name: source}, format=format, frozen="skip")
+    assert_loads(checkpointer.save_checkpoint().path, source, model)
 
 
 def test_frozen_weights_that_were_not_saved_must_be_there_already(tmp_path):

@@ -144,6 +144,11 @@ def test_a_wrong_no_split_is_pointed_out(caplog):
         plan_placement(row(1), {0: 9}, no_split=[nn.Linear(1, 1)])
 
 
+def test_only_a_module_can_be_placed():
+    with pytest.raises(TypeError, match="not a OrderedDict"):
+        plan_placement(row(1).state_dict(), {0: 9})
+
+
 def test_tensors_stay_with_the_module_that_uses_them():
     holder = Buffers(own=torch.empty(9))
     holder.more = nn.ParameterList([torch.empty(9)])
@@ -170,6 +175,10 @@ class Packed(torch.Tensor):
 
 
 class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.activation = nn.ReLU()
+
     def _save_to_state_dict(self, state, prefix, keep_vars):
         state[f"{prefix}packed"] = (torch.empty(50, dtype=torch.int8), torch.empty(2))
 
@@ -187,6 +196,15 @@ def test_real_bytes_are_counted():
         assert plan_placement(model, {0: nbytes}) == {"": 0}
         with pytest.raises(ValueError, match="needs 1 bytes more"):
             plan_placement(model, {0: nbytes - 1})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantized_layers_beside_a_full_size_embedding():
+    layers = [nn.Linear(32, 32, bias=False) for _ in range(4)]
+    model = nn.Sequential(nn.Embedding(64, 32), *layers, nn.GRU(32, 32))
+    model = torch.ao.quantization.quantize_dynamic(model)
+    # 8 KiB, four times 1 KiB, and 7 KiB. At full size, the embedding would be among the least.
+    assert devices(plan_placement(model, dict.fromkeys(range(3), "1MB")), model) == [0, *[1] * 4, 2]
 
 
 def test_slices_of_one_buffer_are_no_ties():

@@ -74,6 +74,37 @@ def test_a_live_model_is_overwritten_in_place(write):
     assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
 
 
+@pytest.mark.parametrize("context", [init_empty_weights, lambda: torch.device("meta")])
+def test_a_load_inside_the_context_that_made_the_model(write, context):
+    def build():
+        return nn.Sequential(tied(), nn.LSTM(4, 4))
+
+    source = build()
+    path = write(source)
+    with context():
+        model = build()
+        load_model(model, path)
+    assert_same(model.state_dict(), source.state_dict())
+    assert model[0][0].weight is model[0][1].weight
+    assert torch.equal(model[1](torch.ones(2, 4))[0], source[1](torch.ones(2, 4))[0])
+
+
+def test_a_model_that_was_loaded_in_inference_mode_can_be_trained(write):
+    model, path = on_meta(mlp), write(mlp())
+    with torch.inference_mode():
+        load_model(model, path)
+    model(torch.ones(4)).sum().backward()
+    assert model[2].bias.grad.tolist() == [1, 1, 1]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchs_quantized_layers(tmp_path):
+    source, model = (torch.ao.quantization.quantize_dynamic(mlp()) for _ in range(2))
+    torch.save(source.state_dict(), tmp_path / "file")
+    assert load_model(model, tmp_path / "file") == ([], [])
+    assert torch.equal(model(torch.ones(1, 4)), source(torch.ones(1, 4)))
+
+
 def test_parameters_keep_their_class_flags_and_identity(write):
     class Tagged(nn.Parameter):
         def __new__(cls, data, tag):
