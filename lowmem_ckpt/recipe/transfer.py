@@ -91,8 +91,8 @@ def streamed_requests(name: str, obj: Any, path: Any, skippings: list[Skipping])
     request = Request(name, obj, path, torch_parameter_transfer, None, make_step=step)
     # A file that a Pretrainer has collected is a link into its checkpoint.
     if adapters.is_adapted(obj) and (rest := adapters.rest_of(Path(path).resolve())).exists():
-        step = functools.partial(_RestStep, skippings=skippings)
-        return [dataclasses.replace(request, path=rest, make_step=step), request]
+        rest_step = functools.partial(_RestStep, skippings=skippings)
+        return [dataclasses.replace(request, path=rest, make_step=rest_step), request]
     return [request]
 
 
