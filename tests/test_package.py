@@ -1,6 +1,7 @@
 """The layers, the imports and the wheel."""
 
 import ast
+import re
 import shutil
 import zipfile
 
@@ -88,3 +89,14 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         "-c", f"{example}\nprint(lowmem_ckpt.__file__)", cwd=tmp_path, PYTHONPATH=tmp_path / "site"
     )
     assert str(tmp_path / "site") in output and list(tmp_path.glob("save/CKPT*/model.ckpt"))
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for name, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+                assert anchor in anchors, (page, name, anchor)

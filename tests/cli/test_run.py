@@ -74,11 +74,9 @@ def test_misuse(tmp_path, arguments):
     assert (status, error.count("\n")) == (2, 1)
 
 
-@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
-def test_the_legacy_recipe_runs_unedited(tmp_path, line_end):
+def test_the_legacy_recipe_runs_unedited(tmp_path):
+    """The test of the migration guide does this with CRLF files."""
     recipe = shutil.copytree(ROOT / "tests/legacy_recipe", tmp_path / "recipe")
-    for path in (recipe / "train.py", recipe / "hparams.yaml", *recipe.glob("save/*/CKPT.yaml")):
-        path.write_bytes(path.read_bytes().replace(b"\n", line_end))
     arguments = ["train.py", "hparams.yaml", "--device=cpu", "--number_of_epochs=4"]
     status, output, errors = finish([*RUN, *arguments], recipe)
     assert (status, output) == (0, (recipe / "expected.txt").read_text()), errors
