@@ -76,7 +76,8 @@ def run(settings: Settings, work_dir: Path) -> Study:
     isolation.preload(["accelerate", "safetensors.torch", "lowmem_ckpt.state.pretrained"])
     warm_up = work_dir / "warm-up"
     isolation.call(partial(_write, Case("", WARM_UP), 1, warm_up))
-    rows, verdicts, data = [], [], {}
+    rows, data = [], {}
+    verdicts: list[Verdict] = []
     for number, case in enumerate(_CASES):
         folder = work_dir / str(number)
         expected, nbytes = isolation.call(partial(_write, case, settings.scale, folder))
