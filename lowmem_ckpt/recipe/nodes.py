@@ -96,8 +96,8 @@ def delete_copies(root: Path, deleted: list[tuple[str, float]]) -> None:
 
     def delete() -> None:
         for name, unixtime in of_main if leads_another_node() else ():
-            # On a shared disk, they have gone already.
-            if listing.unixtime_of(root / name) == unixtime:
+            # On a shared disk it has gone already. An older one is from before a killed save.
+            if (found := listing.unixtime_of(root / name)) is not None and found <= unixtime:
                 publishing.delete(root / name)
 
     if of_main:
