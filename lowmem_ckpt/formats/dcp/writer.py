@@ -39,11 +39,10 @@ def write_sharded(
     if rank == 0:
         items.update(dict.fromkeys(state.values))
     writer = _StreamingWriter(state, folder, options)
-    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is .*single process")
-            dcp.save(items, storage_writer=writer, planner=planner, process_group=group)
+            dcp.save({}, storage_writer=writer, planner=_FlatPlanner(items), process_group=group)
     except dcp.CheckpointException as error:
         # It is no `Exception`, so it would pass every handler of a recipe.
         if rank in error.failures:
@@ -53,6 +52,19 @@ def write_sharded(
             f"Rank {failed} failed with {type(cause).__name__}: {cause}"
         ) from None
     return writer.synced
+
+
+class _FlatPlanner(dcp.DefaultSavePlanner):
+    """Brings its own items. `dcp.save` would test each against a protocol, which is slow."""
+
+    def __init__(self, items: dict[str, Any]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._items = items
+
+    def set_up_planner(
+        self, state_dict: Any, storage_meta: StorageMeta | None = None, is_coordinator: bool = False
+    ) -> None:
+        super().set_up_planner(self._items, storage_meta, is_coordinator)
 
 
 class _Report(NamedTuple):
