@@ -4,6 +4,7 @@ The tensors are tiny, since apart from the shards themselves nothing depends on 
 """
 
 import contextlib
+import cProfile
 import itertools
 import os
 import sys
@@ -17,7 +18,6 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -26,12 +26,13 @@ from benchmarks import isolation, markdown, ranks, values
 from benchmarks.runner import Settings
 from benchmarks.studies import Study
 from benchmarks.targets import MET, MISSED, Verdict
-from benchmarks.workloads import TRANSFORMER, WARM_UP, State, Workload
+from benchmarks.workloads import TRANSFORMER, State
 from lowmem_ckpt.formats.dcp import files
 
+COUNTS = (2, 4, 8)
 WORKED_OUT = 1024
 _NARROWEST = 0
-_SHARDS, _CPU = "shards, % of the state", "ms of CPU"
+_SHARDS, _CALLS, _CPU = "shards, % of the state", "thousand function calls", "ms of CPU"
 Action = Callable[[], object]
 Counts = dict[str, float]
 Column = dict[tuple[str, str], float]
@@ -47,10 +48,9 @@ class _Costs(NamedTuple):
 
 def run(settings: Settings, work_dir: Path) -> Study:
     isolation.preload(ranks.IMPORTS)
-    counts, workload = ((2, 4, 8), TRANSFORMER) if settings.scale >= 1 else ((2, 4), WARM_UP)
     columns, among_many, wrong = {}, {}, list[str]()
-    for count in counts:
-        measure = partial(_measure, workload, min(3, settings.rounds), work_dir / str(count))
+    for count in COUNTS:
+        measure = partial(_measure, work_dir / str(count))
         costs = ranks.on_ranks(count, measure)
         wrong += [name for cost in costs for name in cost.wrong_values]
         saves = _most("save, rank 0", [costs[0].save])
@@ -58,14 +58,14 @@ def run(settings: Settings, work_dir: Path) -> Study:
         columns[count] = saves | _most("resume", [cost.resume for cost in costs])
         among_many[count] = saves | _most("resume", [cost.resume_among_many for cost in costs])
     columns[WORKED_OUT] = _worked_out(among_many)
-    header = ["", "", *(f"{count} ranks" for count in counts), f"{WORKED_OUT:,}, worked out"]
+    header = ["", "", *(f"{count} ranks" for count in COUNTS), f"{WORKED_OUT:,}, worked out"]
     rows = [
         [who, what, *(f"{c[who, what]:,.{int(what == _SHARDS)}f}" for c in columns.values())]
         for who, what in columns[WORKED_OUT]
     ]
-    tensors = isolation.call(lambda: workload.size(_NARROWEST)[1])
+    tensors = isolation.call(lambda: TRANSFORMER.size(_NARROWEST)[1])
     title = f"### scale: the cost for each rank, with {tensors} tensors"
-    status, figures = (MISSED, f"{wrong[0]} is wrong") if wrong else (MET, f"on {counts} ranks")
+    status, figures = (MISSED, f"{wrong[0]} is wrong") if wrong else (MET, f"on {COUNTS} ranks")
     return Study(
         f"{title}\n\n{markdown.table(header, rows, text_columns=2)}",
         [Verdict("scale", "restores the state", status, figures)],
@@ -79,19 +79,21 @@ def _most(who: str, of_ranks: list[Counts]) -> Column:
 
 def _worked_out(columns: dict[int, Column]) -> Column:
     """Shards shrink with the number of ranks. All else is constant or grows in a straight line."""
-    *earlier, last = columns
+    *_, before, last = columns
     result = {}
-    for key, value in columns[last].items():
-        # Times are noisy, and need the longest stretch. A peak of memory starts to grow late.
-        start = earlier[0 if key[1] == _CPU else -1]
-        slope = max(0, (value - columns[start][key]) / (last - start))
-        is_share = key[1] == _SHARDS
-        result[key] = value * last / WORKED_OUT if is_share else value + slope * (WORKED_OUT - last)
+    for (who, what), value in columns[last].items():
+        if what == _SHARDS:
+            result[who, what] = value * last / WORKED_OUT
+        elif what == _CPU:  # Times are too noisy to have a slope, and the calls are not.
+            result[who, what] = value * result[who, _CALLS] / columns[last][who, _CALLS]
+        else:
+            slope = max(0, (value - columns[before][who, what]) / (last - before))
+            result[who, what] = value + slope * (WORKED_OUT - last)
     return result
 
 
-def _measure(workload: Workload, rounds: int, root: Path) -> _Costs:
-    source = ranks.sharded(workload, _NARROWEST, is_source=True)
+def _measure(root: Path) -> _Costs:
+    source = ranks.sharded(TRANSFORMER, _NARROWEST, is_source=True)
     own = sum(shard.nbytes for shard in ranks.shards(source).values() if shard.dim())
     whole = sum(tensor.nbytes for tensor in source.tensors().values() if tensor.dim())
     share = {_SHARDS: 100 * own / whole}
@@ -102,13 +104,12 @@ def _measure(workload: Workload, rounds: int, root: Path) -> _Costs:
         return lowmem_ckpt.Checkpointer(next(folders), source.recoverables).save_checkpoint
 
     def resume() -> Action:
-        targets[:] = [ranks.sharded(workload, _NARROWEST, is_source=False, is_live=False)]
+        targets[:] = [ranks.sharded(TRANSFORMER, _NARROWEST, is_source=False, is_live=False)]
         return lowmem_ckpt.Checkpointer(root / "0", targets[0].recoverables).recover_if_possible
 
-    # What comes first also warms up, which the least of several times leaves out.
-    cost = _cost(save, rounds)
+    cost = _cost(save)
     saved = share | _count(save(), root, own, "written") | cost
-    cost = _cost(resume, rounds)
+    cost = _cost(resume)
     with mock.patch.object(files, "FEW_FILES", 0):
         among_many = share | _count(resume(), root, own, "read") | cost
     resumed = share | _count(resume(), root, own, "read") | cost
@@ -131,19 +132,20 @@ def _count(action: Action, root: Path, own: int, direction: str) -> Counts:
     }
 
 
-def _cost(prepare: Callable[[], Action], rounds: int) -> Counts:
-    seconds = []
-    for action in (prepare() for _ in range(rounds)):
-        dist.barrier()
-        started = time.thread_time()  # gloo's threads spin while they wait
-        action()
-        seconds.append(time.thread_time() - started)
-    action = prepare()
+def _cost(prepare: Callable[[], Action]) -> Counts:
+    prepare()()  # to warm up
+    timed, profiled, traced = prepare(), prepare(), prepare()
+    started = time.thread_time()  # gloo's threads spin while they wait
+    timed()
+    seconds = time.thread_time() - started
+    with cProfile.Profile() as profile:
+        profiled()
+    calls = sum(entry.callcount for entry in profile.getstats())
     tracemalloc.start()
-    action()
+    traced()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return {_CPU: min(seconds) * 1000, "KiB of Python objects": peak / 1024}
+    return {_CALLS: calls / 1000, _CPU: seconds * 1000, "KiB of Python objects": peak / 1024}
 
 
 def _bytes_read() -> int:
