@@ -6,7 +6,6 @@ import re
 import runpy
 import shutil
 import signal
-import subprocess
 import sys
 
 import pytest
@@ -15,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lowmem_ckpt import Checkpointer
 from tests.sharded.agents import torchrun
-from tests.sharded.ranks import LOOPBACK, PATIENCE, started
+from tests.sharded.ranks import PATIENCE, started
 from tests.support import ROOT, assert_same
 
 RECIPE = ROOT / "recipes/fsdp2"
@@ -57,18 +56,8 @@ def uninterrupted(tmp_path_factory):
 
 def test_a_killed_worker_is_restarted_and_the_run_ends_the_same(uninterrupted, tmp_path):
     folder = tmp_path / "run"
-    command = [
-        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"),
-        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-        *("-m", "tests.recipes.test_fsdp2", *arguments(folder)),
-    ]
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK}
-    with subprocess.Popen(command, cwd=ROOT, env=env) as agent:
-        try:
-            assert agent.wait(2 * PATIENCE) == 0
-        finally:
-            agent.terminate()  # Unlike a kill, this takes the workers along.
-    assert (folder / "log.txt").read_text().count("Loading a checkpoint from") >= 1
+    assert torchrun([2], __file__, *arguments(folder), restarts=1) == [0]
+    assert "Loading a checkpoint from" in (folder / "log.txt").read_text()
     assert logged(folder) == logged(uninterrupted)
     assert_same(last_state(folder, tmp_path), last_state(uninterrupted, tmp_path))
 

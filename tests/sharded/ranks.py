@@ -11,6 +11,7 @@ import pickle
 import sys
 import tempfile
 import traceback
+import warnings
 from pathlib import Path
 
 import torch
@@ -32,6 +33,27 @@ def on_ranks(count, function, *args, per_node=None, may_die=False):
         for process in processes:
             process.join(PATIENCE)
         return results_in(folder, count, may_die)
+
+
+def failures_of(checks, count, root, per_node=None):
+    """Give each check a folder. They share ranks, whose first use of DTensors takes seconds."""
+    failures, remaining = {}, list(checks)
+    while remaining:
+        try:
+            on_ranks(count, _check_in_turn, remaining, root, per_node=per_node)
+            break
+        except AssertionError as error:
+            failed, *remaining = [c for c in remaining if not (root / f"{c.__name__}.ok").exists()]
+            failures[failed] = str(error)
+    return failures
+
+
+def _check_in_turn(checks, root):
+    for check in checks:
+        (root / check.__name__).mkdir(exist_ok=True)
+        with warnings.catch_warnings():
+            check(root / check.__name__)
+        on_main((root / f"{check.__name__}.ok").touch)
 
 
 def on_main(action):

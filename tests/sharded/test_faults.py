@@ -25,7 +25,7 @@ from lowmem_ckpt import (
 )
 from tests.crashes.processes import die
 from tests.sharded.models import Net, build, full, shard, train
-from tests.sharded.ranks import DIED, on_main, on_ranks
+from tests.sharded.ranks import DIED, failures_of, on_main, on_ranks
 from tests.support import assert_same, flip_bit
 
 
@@ -183,24 +183,29 @@ def options_that_cannot_work_are_refused_at_once(root):
     assert not os.listdir(root)
 
 
-@pytest.mark.parametrize(
-    "check",
-    [
-        a_mismatch_changes_nothing,
-        all_fall_back_from_damage_that_one_sees,
-        all_fall_back_from_a_lost_or_short_file,
-        load_checkpoint_raises_on_all,
-        all_damaged_is_no_fresh_start,
-        a_full_disk_on_one_rank_fails_all_and_leaves_nothing,
-        a_state_dict_that_fails_on_one_rank_fails_all,
-        ranks_with_other_tensors_are_refused,
-        a_pending_sum_is_refused,
-        one_rank_cannot_save_shards,
-        options_that_cannot_work_are_refused_at_once,
-    ],
-)
-def test_on_two_ranks(check, tmp_path):
-    on_ranks(2, check, tmp_path)
+CHECKS = [
+    a_mismatch_changes_nothing,
+    all_fall_back_from_damage_that_one_sees,
+    all_fall_back_from_a_lost_or_short_file,
+    load_checkpoint_raises_on_all,
+    all_damaged_is_no_fresh_start,
+    a_full_disk_on_one_rank_fails_all_and_leaves_nothing,
+    a_state_dict_that_fails_on_one_rank_fails_all,
+    ranks_with_other_tensors_are_refused,
+    a_pending_sum_is_refused,
+    one_rank_cannot_save_shards,
+    options_that_cannot_work_are_refused_at_once,
+]
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    return failures_of(CHECKS, 2, tmp_path_factory.mktemp("checks"))
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_on_two_ranks(check, failures):
+    assert check not in failures, failures[check]
 
 
 def save_and_die(root, doomed, syncs):

@@ -15,7 +15,7 @@ from lowmem_ckpt import Brain, Checkpointer, CheckpointError
 from tests.crashes.processes import die
 from tests.sharded.agents import own_disk
 from tests.sharded.models import build, full, train
-from tests.sharded.ranks import on_main, on_ranks
+from tests.sharded.ranks import failures_of, on_main, on_ranks
 from tests.support import assert_same
 
 # Ranks 0 and 1 are on one node, and 2 and 3 on another.
@@ -111,21 +111,26 @@ def frozen_files_are_linked_on_each_disk(root):
     assert checkpointer.recover_if_possible().paramfiles["model"].stat().st_nlink == 2
 
 
-@pytest.mark.parametrize(
-    "check",
-    [
-        each_node_gets_a_whole_checkpoint,
-        what_only_the_main_process_writes_reaches_all,
-        every_node_keeps_the_same,
-        a_node_that_is_new_or_behind_catches_up,
-        a_shared_disk_is_written_once,
-        a_full_disk_on_one_node_fails_all,
-        what_needs_a_shared_disk_is_refused,
-        frozen_files_are_linked_on_each_disk,
-    ],
-)
-def test_on_two_nodes(check, tmp_path):
-    on_ranks(4, check, tmp_path, per_node=2)
+CHECKS = [
+    each_node_gets_a_whole_checkpoint,
+    what_only_the_main_process_writes_reaches_all,
+    every_node_keeps_the_same,
+    a_node_that_is_new_or_behind_catches_up,
+    a_shared_disk_is_written_once,
+    a_full_disk_on_one_node_fails_all,
+    what_needs_a_shared_disk_is_refused,
+    frozen_files_are_linked_on_each_disk,
+]
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    return failures_of(CHECKS, 4, tmp_path_factory.mktemp("checks"), per_node=2)
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_on_two_nodes(check, failures):
+    assert check not in failures, failures[check]
 
 
 def die_before_publishing(root, name):

@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from lowmem_ckpt import Checkpointer, CheckpointError, Pretrainer
 from tests.sharded.models import Net, build, full, shard, train
-from tests.sharded.ranks import on_ranks
+from tests.sharded.ranks import failures_of, on_ranks
 from tests.support import assert_same
 
 WAYS = ("fsdp", "hsdp", "tp", "fsdp+tp")
@@ -143,6 +143,7 @@ def unsharded_recoverables_are_files_as_ever(root):
     first, second = make(0), make(1)
     train(first)
     first["schedule"].step()
+    warnings.simplefilter("error", UserWarning)
     checkpoint = Checkpointer(root, first).save_checkpoint()
     assert (checkpoint is None) == (dist.get_rank() > 0)
     loaded = Checkpointer(root, second, verify="first").recover_if_possible()
@@ -290,23 +291,28 @@ def nothing_lingers(root):
     gc.enable()
 
 
-@pytest.mark.parametrize(
-    "check",
-    [
-        other_optimizers_go_on_bit_for_bit,
-        unsharded_recoverables_are_files_as_ever,
-        a_model_that_is_left_gathered_saves_and_loads,
-        load_hooks_run_and_may_compute,
-        a_pretrainer_starts_a_sharded_run,
-        a_pretrainer_takes_a_sharded_checkpoint,
-        plain_dcp_can_have_written_it,
-        an_adapted_model_saves_only_its_adapters,
-        wrappers_and_other_axes_make_no_difference,
-        a_model_from_the_meta_device_needs_memory_first,
-        one_rank_alone_loads_into_an_unsharded_model,
-        a_mesh_may_leave_out_rank_0,
-        nothing_lingers,
-    ],
-)
-def test_on_two_ranks(check, tmp_path):
-    on_ranks(2, check, tmp_path)
+CHECKS = [
+    other_optimizers_go_on_bit_for_bit,
+    unsharded_recoverables_are_files_as_ever,
+    a_model_that_is_left_gathered_saves_and_loads,
+    load_hooks_run_and_may_compute,
+    a_pretrainer_starts_a_sharded_run,
+    a_pretrainer_takes_a_sharded_checkpoint,
+    plain_dcp_can_have_written_it,
+    an_adapted_model_saves_only_its_adapters,
+    wrappers_and_other_axes_make_no_difference,
+    a_model_from_the_meta_device_needs_memory_first,
+    one_rank_alone_loads_into_an_unsharded_model,
+    a_mesh_may_leave_out_rank_0,
+    nothing_lingers,
+]
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    return failures_of(CHECKS, 2, tmp_path_factory.mktemp("checks"))
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_on_two_ranks(check, failures):
+    assert check not in failures, failures[check]
