@@ -88,7 +88,7 @@ class StepLimit(Job):
     run_opts = {"optimizer_step_limit": 6}  # noqa: RUF012
 
 
-@pytest.mark.parametrize(("action", "every"), [(terminate, 1), (kill, 3)])
+@pytest.mark.parametrize(("action", "every"), [(terminate, 3), (kill, 5)])
 @pytest.mark.parametrize(
     "kind",
     [
@@ -103,6 +103,14 @@ class StepLimit(Job):
 )
 def test_ways_to_step_save_and_stop(tmp_path, kind, action, every):
     assert_exact_from_everywhere(kind, tmp_path, action, every=every)
+
+
+def test_a_run_that_has_stopped_early_goes_on_only_with_more_patience(tmp_path):
+    assert StoppingEarly(tmp_path).fit().counter.current == 3
+    assert StoppingEarly(tmp_path).fit().ticks == []
+    patient = StoppingEarly(tmp_path)
+    patient.counter.limit_to_stop = 3
+    assert list(patient.fit().log) == [4]
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -157,7 +165,7 @@ def test_loaders_and_samplers(tmp_path, name):
         def valid_data(self):
             return with_generator(seed=5), {}
 
-    assert_exact_from_everywhere(Loading, tmp_path, every=2 if "looped" in name else 4)
+    assert_exact_from_everywhere(Loading, tmp_path, every=2 if "looped" in name else 5)
 
 
 @pytest.mark.parametrize("is_persistent", [False, True])
@@ -171,7 +179,7 @@ def test_loader_workers(tmp_path, is_persistent):
         def valid_data(self):
             return Samples(2), dict(options)
 
-    assert_exact_from_everywhere(WithWorkers, tmp_path, every=6)
+    assert_exact_from_everywhere(WithWorkers, tmp_path, every=7)
 
 
 def test_augmenters(tmp_path):
@@ -214,7 +222,7 @@ def test_augmenters(tmp_path):
             noise = sum(generator.random() for generator in brain.hparams.own)
             return brain.hparams.drop(waves.view(-1, 4, 4) + 0).mean(1) + noise
 
-    assert_exact_from_everywhere(Augmenting, tmp_path, every=2)
+    assert_exact_from_everywhere(Augmenting, tmp_path, every=3)
 
 
 def test_normalizers_that_learn_in_validation(tmp_path):
@@ -265,7 +273,7 @@ def test_a_scaler_and_schedulers_in_every_hook(tmp_path):
             return super().outcome(), self.brain.scaler.state_dict(), self.brain.decay.last_epoch
 
     with pytest.warns(UserWarning, match="lr_scheduler.step"):
-        assert_exact_from_everywhere(Scheduled, tmp_path)
+        assert_exact_from_everywhere(Scheduled, tmp_path, every=3)
 
 
 def test_a_recipe_that_loads_by_itself_and_goes_back_to_its_best(tmp_path):
@@ -283,7 +291,7 @@ def test_a_recipe_that_loads_by_itself_and_goes_back_to_its_best(tmp_path):
                 self.counter.current = epoch
             super().end_stage(brain, stage, loss, epoch)
 
-    assert_exact_from_everywhere(Reloading, tmp_path, every=2)
+    assert_exact_from_everywhere(Reloading, tmp_path, every=3)
 
 
 def test_preempted_again_and_again(tmp_path):

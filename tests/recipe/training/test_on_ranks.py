@@ -43,8 +43,8 @@ def signalled_at_every_batch(folder):
     assert_exact_from_everywhere(Shared, folder, terminate_rank_1)
 
 
-def killed_at_every_batch(folder):
-    assert_exact_from_everywhere(Periodic, folder, kill)
+def killed_between_periodic_saves(folder):
+    assert_exact_from_everywhere(Periodic, folder, kill, every=3)
 
 
 def with_dynamic_batches_accumulation_and_background_saves(folder):
@@ -139,7 +139,7 @@ def evaluation_on_one_rank_waits_for_no_other(folder):
     "check",
     [
         signalled_at_every_batch,
-        killed_at_every_batch,
+        killed_between_periodic_saves,
         with_dynamic_batches_accumulation_and_background_saves,
         with_unequal_validation_sets,
         with_sharded_state,

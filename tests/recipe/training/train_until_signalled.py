@@ -26,7 +26,7 @@ class Regression(sb.Brain):
         self.checkpointer.save_and_keep_only({"loss": stage_loss}, min_keys=["loss"])
 
 
-def train(folder, pause=lambda: None, seed=0):
+def train(folder, pause=lambda: None, seed=0, workers=0):
     torch.manual_seed(seed + dist.get_rank())
     model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 4))
     counter = sb.utils.epoch_loop.EpochCounter(3)
@@ -37,7 +37,7 @@ def train(folder, pause=lambda: None, seed=0):
         {"device": "cpu", "distributed_backend": "gloo", "noprogressbar": True},
         sb.utils.checkpoints.Checkpointer(folder, {"model": model, "counter": counter}),
     )
-    loader = {"batch_size": 2, "shuffle": True, "num_workers": 1}
+    loader = {"batch_size": 2, "shuffle": True, "num_workers": workers}
     brain.fit(counter, torch.arange(48.0).view(12, 4).sin(), train_loader_kwargs=loader)
     return {name: tensor.tolist() for name, tensor in model.state_dict().items()}
 
@@ -56,4 +56,4 @@ def wait_for_signal():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    train(sys.argv[1], wait_for_signal)
+    train(sys.argv[1], wait_for_signal, workers=1)
