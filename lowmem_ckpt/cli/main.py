@@ -31,7 +31,7 @@ class _Warnings(logging.Handler):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     # A name that the terminal's encoding lacks is no reason to stop.
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")
     options = _parser().parse_args(arguments)
     logger, handler = logging.getLogger("lowmem_ckpt"), _Warnings(logging.WARNING)

@@ -51,17 +51,29 @@ def require_same_base(
     first: Mapping[str, str], other: Mapping[str, str], first_name: object, other_name: object
 ) -> None:
     """Both are the fingerprints of the frozen weights that a state was saved without."""
+    if odd := [key for key in {**first, **other} if (key in first) != (key in other)]:
+        problems = [
+            f"{key} was left out of the {'former' if key in first else 'latter'} only, as frozen"
+            for key in odd
+        ]
+        advice = 'With frozen="skip", choose checkpoints in which the same parameters were frozen.'
+        raise unlike(first_name, other_name, problems, advice)
     if odd := [key for key in {**first, **other} if first.get(key) != other.get(key)]:
         problems = [f"the frozen {key} is not the same in both" for key in odd]
         raise unlike(first_name, other_name, problems)
 
 
-def unlike(first_name: object, other_name: object, problems: list[str]) -> CheckpointMismatchError:
+def unlike(
+    first_name: object,
+    other_name: object,
+    problems: list[str],
+    advice: str = "Choose checkpoints of one model.",
+) -> CheckpointMismatchError:
     lines = [f"  {printable(problem)}." for problem in problems[:_SHOWN]]
     if len(problems) > _SHOWN:
         lines.append(f"  (and {len(problems) - _SHOWN} more)")
     heading = f"{first_name} and {other_name} cannot be averaged:"
-    return CheckpointMismatchError("\n".join([heading, *lines, "Choose checkpoints of one model."]))
+    return CheckpointMismatchError("\n".join([heading, *lines, advice]))
 
 
 def _difference(first: Any, other: Any) -> str | None:

@@ -24,7 +24,7 @@ from lowmem_ckpt.streaming.stored import StoredTensor
 
 _MAX_OPEN = 64
 # An index takes about a kilobyte for each tensor.
-_MAX_INDEXED_TENSORS = 6_000
+_MAX_INDEXED_TENSORS = 4_000
 _MAX_OUTLINED_TENSORS = 500_000
 _ROWS_PER_TENSOR = 16
 

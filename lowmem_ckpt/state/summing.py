@@ -20,7 +20,7 @@ _MIB = 1024 * 1024
 # A part stays in the cache from its read to its addition.
 _PART_BYTES = 2 * _MIB
 # For sums that have no room in the result.
-_WINDOW_BYTES = 20 * _MIB
+_WINDOW_BYTES = 12 * _MIB
 # A read of a transposed or deflated tensor passes over all of it, so it fetches many parts.
 _GATHER_BYTES = 8 * _MIB
 

@@ -104,6 +104,14 @@ def test_a_file_says_what_it_lacks(tmp_path):
     assert "lacks its frozen tensors and its buffers" in outcome.err
 
 
+def test_checkpoints_from_before_and_after_an_unfreeze(tmp_path):
+    run = Run(tmp_path, "skip", losses=[1])
+    run.model.requires_grad_(True)
+    run.save({})
+    error = fails("average", tmp_path, "--latest", 2, "-o", tmp_path, status=1)
+    assert "0.0.weight was left out of the latter only, as frozen" in error
+
+
 def test_misuse_changes_nothing(tmp_path):
     run = Run(tmp_path / "save", "link")
     (old := tmp_path / "old.pt").write_text("mine")

@@ -74,7 +74,7 @@ def test_no_traceback(monkeypatch, capsys, error, status):
 def test_a_closed_pipe_and_a_narrow_encoding(tmp_path):
     Run(tmp_path, losses=[]).save({"speaker": "Zoë"})
     command = [sys.executable, "-m", "lowmem_ckpt", "list", tmp_path]
-    options = {"cwd": ROOT, "env": {**os.environ, "PYTHONIOENCODING": "ascii"}}
+    options = {"cwd": ROOT, "env": {**os.environ, "PYTHONIOENCODING": "ascii:surrogateescape"}}
     assert b"Zo\\xeb" in subprocess.check_output(command, **options)
     reading, writing = os.pipe()
     os.close(reading)
