@@ -178,8 +178,8 @@ def _counting_files(root: Path, counts: Counter[str]) -> Iterator[None]:
 
     is_counting, sizes = True, list[int]()
     sys.addaudithook(audit)
-    patches = {"stat": counted_stat, "write": counted(os.write), "pwritev": counted(os.pwritev)}
-    with mock.patch.multiple(os, **patches):
+    write, pwritev = counted(os.write), counted(os.pwritev)
+    with mock.patch.multiple(os, stat=counted_stat, write=write, pwritev=pwritev):
         yield
     is_counting = False
     counts.update(opened=len(opened), written=sum(sizes))

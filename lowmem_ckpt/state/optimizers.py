@@ -143,8 +143,8 @@ class _Restore:
             for slot in slots:
                 content = slot.content
                 if content not in targets:
-                    is_new = content.value is None or _lacks_sharding(slot)
-                    targets[content] = _new_tensor(slot) if is_new else content.value
+                    usable = None if _lacks_sharding(slot) else content.value
+                    targets[content] = _new_tensor(slot) if usable is None else usable
                 target = slot.container[slot.key] = targets[content]
                 if content.value is None:
                     copies.append((content.stored, target))
