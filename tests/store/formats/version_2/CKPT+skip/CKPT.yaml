@@ -1,0 +1,4 @@
+# yamllint disable
+end-of-epoch: true
+frozen: skip
+unixtime: 1.0
