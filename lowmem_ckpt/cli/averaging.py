@@ -126,7 +126,12 @@ def _write_checkpoint(
             for paths in filter(None, (files, rests_of(files))):
                 target = staged.folder / paths[0].name
                 synced[target] = _write_mean(paths, target, format=None)
-        return Result(staged.publish(synced), names, copied)
+        result = Result(staged.publish(synced), names, copied)
+    # As after `prune --strip`. The recipe's checkpointer would raise for these.
+    others = {name for source in sources for name in source.essentials}
+    if lacking := ", ".join(sorted(others - first.essentials)):
+        warn(f"{first.path} has no {lacking}, so neither has the average. Load it with `only=`.")
+    return result
 
 
 def _meta_of(sources: list[Found]) -> dict[str, Any]:

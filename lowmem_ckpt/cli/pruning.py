@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lowmem_ckpt.cli.choosing import LATEST, best_first
 from lowmem_ckpt.errors import CheckpointError
-from lowmem_ckpt.store import publishing, stripping, verifying
+from lowmem_ckpt.store import manifest, publishing, stripping, verifying
 from lowmem_ckpt.store.selection import Order
 from lowmem_ckpt.store.survey import Found, files_below, record_torn, size_of
 from lowmem_ckpt.store.verifying import Status
@@ -103,7 +103,8 @@ class Plan:
             found: Step(found, reasons=list(self._excuses(found))) for found in self._checkpoints
         }
         ranked = [found for found, step in steps.items() if not step.reasons]
-        doomed = [found for found in steps if found.damage and rules.removes_damaged]
+        damaged = [found for found in steps if found.damage and not found.may_be_whole]
+        doomed = damaged if rules.removes_damaged else []
         if rules.latest or rules.best:
             kept = self._kept(ranked)
             for found in ranked:
@@ -124,8 +125,12 @@ class Plan:
 
     def _excuses(self, found: Found) -> Iterator[str]:
         """Why a checkpoint is not ranked, so that it neither goes nor displaces another."""
-        for name, cause in sorted(found.damage.items()):
-            yield f"{name} is damaged: {cause}"
+        if found.may_be_whole:
+            lacking = ", ".join(sorted(found.damage))
+            yield f"it lacks {lacking}, perhaps on purpose: if not, delete it yourself"
+        else:
+            for name, cause in sorted(found.damage.items()):
+                yield f"{name} is damaged: {cause}"
         for name, verdict in self._verdicts.get(found, {}).items():
             if verdict.status in (Status.MISSING, Status.UNREADABLE):
                 yield f"{name} is {verdict.status.value}"
@@ -142,14 +147,22 @@ class Plan:
             ]
             for place, found in enumerate(best[: rules.best], 1):
                 kept[found].append(f"best {place}")
+            for found in list(filter(self._is_complete, best))[: rules.best]:
+                kept.setdefault(found, ["a better one may be torn"])
         latest = best_first(ranked, LATEST) if rules.latest else []
         for place, found in enumerate(latest[: rules.latest], 1):
             kept[found].append(f"latest {place}")
         # Under --test_only, recipes save one without an optimizer. Training cannot go on from it.
-        if len(latest) > 1 and latest[0].essentials < latest[1].essentials:
-            lacking = ", ".join(sorted(latest[1].essentials - latest[0].essentials))
-            kept[latest[1]].append(f"the latest with {lacking}")
+        if fuller := next((f for f in latest if latest[0].essentials < f.essentials), None):
+            lacking = ", ".join(sorted(fuller.essentials - latest[0].essentials))
+            kept[fuller].append(f"the latest with {lacking}")
         return kept
+
+    def _is_complete(self, found: Found) -> bool:
+        """No older one shows that plain SpeechBrain's first save is torn, but the next one does."""
+        following = self._checkpoints[self._checkpoints.index(found) + 1 :][:1]
+        has_fewer = any(found.essentials < other.essentials for other in following)
+        return not has_fewer or (found.path / manifest.FILE_NAME).exists()
 
     def _add_stripping(self, staying: list[Step], ranked: list[Found]) -> None:
         for name in dict.fromkeys(self._rules.strip):

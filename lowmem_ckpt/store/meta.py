@@ -30,9 +30,11 @@ def encode(meta: Mapping[str, Any]) -> bytes:
 
 def decode(data: bytes) -> dict[str, Any]:
     """Read what `encode`, SpeechBrain or a text editor wrote."""
+    # libyaml refuses the escape that PyYAML writes for a byte of a file name that is no UTF-8.
+    is_simple = len(data) <= _SHORT_FILE and b"\\uD" not in data
     try:
         # Given bytes, YAML itself deals with a byte-order mark, UTF-16 and line ends.
-        meta = yaml.load(data, _FastLoader if len(data) <= _SHORT_FILE else _Loader)
+        meta = yaml.load(data, _FastLoader if is_simple else _Loader)
         # An alias can make a value contain itself, or stand for billions of others.
         if b"python/" in data or b"\0" in data or b"*" in data:
             meta = _Simplifier().plain(meta, "meta")

@@ -19,7 +19,7 @@ AVERAGE_OF = "average-of"
 # Beside `<name>.ckpt`, for the buffers of an adapted model.
 REST_SUFFIX = ".rest"
 
-_USUAL_NAMES = ("model", "optimizer", "brain", "counter", "dataloader-TRAIN")
+USUAL_NAMES = ("model", "optimizer", "brain", "counter", "dataloader-TRAIN")
 
 
 @dataclass(eq=False)
@@ -40,6 +40,11 @@ class Found:
     @property
     def is_average(self) -> bool:
         return AVERAGE_OF in self.meta
+
+    @property
+    def may_be_whole(self) -> bool:
+        """It only looks torn. Under `--test_only`, recipes save without an optimizer on purpose."""
+        return bool(self.files) and set(self.damage.values()) == {listing.TORN}
 
     def is_still_there(self) -> bool:
         """A trainer may have deleted it since, or saved another under its name."""
@@ -121,7 +126,7 @@ def _recoverables(path: Path) -> list[str]:
 
 def _check_files_without_manifest(folders: list[listing.Folder]) -> None:
     """A user's hook may write nothing, or zeros. SpeechBrain's own and `torch.save` never do."""
-    never_empty = set(_USUAL_NAMES)
+    never_empty = set(USUAL_NAMES)
     for folder in folders:
         never_empty.update(n for n in folder.files.keys() - never_empty if _is_zip(folder.files[n]))
     for folder in folders:

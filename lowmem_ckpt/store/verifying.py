@@ -13,7 +13,7 @@ from zlib_ng import zlib_ng
 from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError, finding_of
 from lowmem_ckpt.formats.dcp.layout import is_sharded_folder
 from lowmem_ckpt.store import damage, listing, manifest, meta
-from lowmem_ckpt.store.survey import Found, files_below
+from lowmem_ckpt.store.survey import USUAL_NAMES, Found, files_below
 from lowmem_ckpt.streaming.options import StreamOptions, parse_size, thread_count
 
 _READING = StreamOptions(parse_size("16MiB"))
@@ -82,7 +82,13 @@ class Verifier:
         present -= {manifest.FILE_NAME, damage.FILE_NAME}
         expected = {name.partition("/")[0] for name in (*entries, *found.damage)}
         for name in sorted((present | expected) - {"", ".", "..", *skip}):
-            verdicts.update(self.part(found.path / name, entries))
+            for inner, verdict in self.part(found.path / name, entries).items():
+                # A file that a user has put there must not cost the checkpoint.
+                is_saved = inner in entries or name.endswith(listing.SUFFIX) or not found.meta
+                is_excused = verdict.status is Status.DAMAGED and not is_saved
+                verdicts[inner] = (
+                    Verdict(Status.UNREADABLE, verdict.cause) if is_excused else verdict
+                )
         for name, cause in found.damage.items():
             # A note may be on a folder of shards as a whole.
             now = {v.status for n, v in verdicts.items() if name in (n, n.partition("/")[0])}
@@ -112,9 +118,11 @@ class Verifier:
             if change in _CAUSES:
                 return Verdict(Status.DAMAGED, _CAUSES[change])
             was_streamed = bool(entry and (entry.directory_offset or entry.header_size))
-            if cause := listing.visible_damage(str(path), entry, was_streamed):
+            has_tensors = was_streamed or path.suffix == ".safetensors"
+            is_usual = not entry and path.suffix == listing.SUFFIX and path.stem in USUAL_NAMES
+            if cause := listing.visible_damage(str(path), entry, has_tensors or is_usual):
                 return Verdict(Status.DAMAGED, cause)
-            has_checksums = _verify_contents(path, was_streamed)
+            has_checksums = _verify_contents(path, has_tensors)
             if entry:
                 is_edit = change is manifest.Change.EDITED and not self._has_same_data(path, entry)
                 return _EDITED if is_edit else _ALTERED

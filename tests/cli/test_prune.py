@@ -6,6 +6,7 @@ import os
 import shutil
 
 import pytest
+from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
 
 from lowmem_ckpt import Checkpointer, CheckpointError
 from lowmem_ckpt.cli import pruning
@@ -85,13 +86,46 @@ def test_a_torn_checkpoint_stays_known_without_the_older_ones(tmp_path):
     call("prune", tmp_path, "--latest", 1, "--no-verify", "--apply", status=1)
     assert run.left() == [1, 3]
     assert run.checkpointer.list_checkpoints() == [run.saved[3]]
-    call("prune", tmp_path, "--damaged", "--apply")
+    call("prune", tmp_path, "--damaged", "--apply", status=1)
+    assert run.left() == [1, 3]
+
+
+def test_a_checkpoint_that_only_looks_torn_is_never_deleted(tmp_path):
+    run = Run(tmp_path, "plain")
+    run.file(1, "optimizer").unlink()
+    cut(run.file(1))
+    for path in run.saved[2].paramfiles.values():
+        path.unlink()
+    tested = PlainCheckpointer(tmp_path, {"model": run.model}).save_checkpoint()
+    outcome = call("prune", tmp_path, "--damaged", "--apply", status=1)
+    assert "perhaps on purpose" in outcome.out and run.left() == [0, 3]
+    call("prune", tmp_path, "--damaged", "--latest", 1, "--apply", status=1)
     assert run.left() == [3]
+    assert Checkpointer(tmp_path, {"model": run.model}).recover_if_possible() == tested
+    outcome = call("average", tested.path, run.saved[3].path, "-o", tmp_path)
+    assert "has no counter, optimizer, so neither" in outcome.err
+
+
+def test_a_torn_first_save_does_not_displace_the_best_whole_one(tmp_path):
+    run = Run(tmp_path, "plain", losses=[1, 3, 2])
+    run.file(0).unlink()
+    call("prune", tmp_path, *BEST, 1, "--apply")
+    assert run.left() == [0, 2]
+
+
+@pytest.mark.parametrize("kind", ["plain", "torch"])
+def test_a_broken_file_of_the_users_does_not_cost_the_checkpoint(tmp_path, kind):
+    run = Run(tmp_path, kind, losses=[1])
+    (run.saved[0].path / "half.pt").write_bytes(run.file(0).read_bytes()[:-40])
+    assert "half.pt is unreadable" in call("verify", tmp_path, status=1).out
+    call("prune", tmp_path, "--damaged", "--apply")
+    assert run.checkpointer.list_checkpoints() == run.saved
 
 
 def test_a_checkpoint_without_an_optimizer_does_not_displace_the_last_with_one(tmp_path):
     run = Run(tmp_path)
-    Checkpointer(tmp_path, {"model": run.model}).save_checkpoint()
+    for _ in range(2):
+        Checkpointer(tmp_path, {"model": run.model}).save_checkpoint()
     call("prune", tmp_path, "--latest", 1, "--strip", "optimizer", "--apply")
     assert run.left() == [3] and run.file(3, "optimizer").exists()
 

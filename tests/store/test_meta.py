@@ -33,6 +33,7 @@ VALUES = [
     (collections.OrderedDict(a=1), {"a": 1}),
     (collections.defaultdict(list, a=[1]), {"a": [1]}),
     (Path("/data/train.json"), "/data/train.json"),
+    ("caf\udce9.wav", "caf\udce9.wav"),
     ("1e-3: !!python/name:os.system 'no'\n", "1e-3: !!python/name:os.system 'no'\n"),
 ]
 

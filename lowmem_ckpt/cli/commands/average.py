@@ -62,6 +62,9 @@ def _choose(options: argparse.Namespace) -> list[Found]:
     for found in sorted(candidates, key=lambda found: found.path.is_symlink()):
         by_folder.setdefault(found.path.resolve(), found)
     distinct = [found for found in candidates if found in by_folder.values()]
+    for found in distinct:
+        if found.may_be_whole and not count:
+            found.damage = {}  # Whoever names it wants the files that it has.
     damage = [
         damaged(found.path / name, cause)
         for found in distinct
