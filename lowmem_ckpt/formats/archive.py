@@ -6,7 +6,7 @@ import zipfile
 
 from zlib_ng import zlib_ng
 
-from lowmem_ckpt.errors import DamagedCheckpointError
+from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError
 from lowmem_ckpt.formats import limits
 from lowmem_ckpt.streaming.source import Inflater, Source
 from lowmem_ckpt.streaming.stored import DamagedRecordError, Record
@@ -28,13 +28,7 @@ class UnsupportedZipError(DamagedCheckpointError):
 
 def read_records(source: Source, limited: bool = True) -> dict[str, Record]:
     """Read the directory and every local header."""
-    try:
-        with zipfile.ZipFile(_DirectoryFile(source, limited)) as archive:
-            entries = archive.infolist()
-    except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
-        raise DamagedCheckpointError(
-            f"it is cut short, or its zip directory is broken ({error})"
-        ) from None
+    entries = _read_directory(source, limited)
     for entry in entries:
         if not 0 <= entry.header_offset < source.size:
             raise DamagedCheckpointError(f"record {entry.filename!r} lies outside the file")
@@ -53,6 +47,15 @@ def first_name(source: Source) -> bytes:
     return bytes(source.read(_LOCAL_HEADER.size, length)) if length < 1024 else b""
 
 
+def first_name_in_directory(source: Source) -> str:
+    """Return the name of the record that starts the file, as a zip directory at its end has it."""
+    try:
+        entries = _read_directory(source, limited=True)
+    except CheckpointError:
+        return ""
+    return next((entry.filename for entry in entries if entry.header_offset == 0), "")
+
+
 def read_whole(source: Source, record: Record, verify: bool) -> bytes:
     """Read a record that holds no tensor."""
     if record.size > limits.MAX_INDEX_BYTES:
@@ -65,6 +68,16 @@ def read_whole(source: Source, record: Record, verify: bool) -> bytes:
     if verify and record.crc not in (None, zlib_ng.crc32(data)):
         raise DamagedRecordError(record, "fails its CRC32 checksum")
     return bytes(data)
+
+
+def _read_directory(source: Source, limited: bool) -> list[zipfile.ZipInfo]:
+    try:
+        with zipfile.ZipFile(_DirectoryFile(source, limited)) as archive:
+            return archive.infolist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
+        raise DamagedCheckpointError(
+            f"it is cut short, or its zip directory is broken ({error})"
+        ) from None
 
 
 def _locate(source: Source, entry: zipfile.ZipInfo) -> Record:

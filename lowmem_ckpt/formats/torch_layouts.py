@@ -23,8 +23,10 @@ def is_zip(source: Source) -> bool:
 
 
 def starts_with_index(source: Source) -> bool:
-    """Whether torch wrote this zip. The answer survives damage to the magic or the directory."""
-    return archive.first_name(source).endswith(f"/{_INDEX}".encode())
+    """Whether torch wrote this zip. The answer survives damage to its start or to its end."""
+    if archive.first_name(source).endswith(f"/{_INDEX}".encode()):
+        return True
+    return archive.first_name_in_directory(source).endswith(f"/{_INDEX}")
 
 
 def is_old_format(source: Source) -> bool:

@@ -184,7 +184,7 @@ def test_a_cast_that_overflows_warns(export):
 
 
 @both_outputs
-@pytest.mark.parametrize("change", ["deflated", "before_1_6"])
+@pytest.mark.parametrize("change", ["deflated", "reordered", "before_1_6"])
 def test_one_file_in_any_of_torchs_formats(export, output, change):
     path = save("run", model=(model := flat_lstm())).paramfiles["model"]
     CHANGES[change](path)

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from lowmem_ckpt.store import verifying
-from tests.cli.commands import KINDS, Run, call, contents, cut, flip_weight, last_weight
+from tests.cli.commands import KINDS, Run, call, contents, cut, fails, flip_weight, last_weight
 from tests.support import ROOT, flip_bit, record_start
 
 
@@ -112,6 +112,24 @@ def test_files_of_other_programs(tmp_path):
     cut(tmp_path / "b.ckpt")
     assert set(findings(tmp_path)) == {str(tmp_path / f"{n}.ckpt") for n in ("a", "old", "b")}
     assert len(os.listdir(tmp_path)) == 5
+
+
+@pytest.mark.parametrize(("start", "end"), [(0, 512), (26, 27), (40, 41)])
+def test_weights_whose_start_is_lost_do_not_pass_for_a_hooks_file(tmp_path, start, end):
+    run = Run(tmp_path / "save", "plain", losses=[1])
+    data, folder = run.file(0).read_bytes(), run.saved[0].path
+    run.file(0).write_bytes(data[:start] + b"U" * (end - start) + data[end:])
+    assert findings(folder, "--read-only") == {str(run.file(0)): "damaged"}
+    for command in [("export", folder), ("average", folder, "-o")]:
+        assert "model.ckpt is damaged" in fails(*command, tmp_path / "out", status=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("model.ckpt", ""), ("a.safetensors", ""), ("a.safetensors", "<html>")]
+)
+def test_a_failed_download(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert findings(tmp_path / name) == {str(tmp_path / name): "damaged"}
 
 
 def test_stored_formats():

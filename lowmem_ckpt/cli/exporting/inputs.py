@@ -7,17 +7,18 @@ from pathlib import Path
 
 from lowmem_ckpt.cli.output import UsageError
 from lowmem_ckpt.errors import CheckpointError, damaged
-from lowmem_ckpt.formats import torch_layouts
 from lowmem_ckpt.formats.copying import weights_of
 from lowmem_ckpt.formats.dcp.layout import is_sharded_folder
-from lowmem_ckpt.formats.tensor_file import TensorFile, is_tensor_file
+from lowmem_ckpt.formats.safetensors_reader import is_safetensors
+from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.state import frozen
+from lowmem_ckpt.state.open_files import holds_tensors
 from lowmem_ckpt.store import listing, manifest
+from lowmem_ckpt.store.survey import REST_SUFFIX
 from lowmem_ckpt.streaming.options import StreamOptions, parse_size
 from lowmem_ckpt.streaming.source import Source
 
 _READING = StreamOptions(parse_size("8MiB"))
-_REST = ".rest"
 _DAMAGE = {
     manifest.Change.CUT: "it is cut short",
     manifest.Change.DECAYED: "it fails its checksum, though nothing has written to it",
@@ -94,22 +95,17 @@ def _open(
             # Weights whose start is lost must not be passed over as a file of another kind.
             was_streamed = bool(entry and (entry.directory_offset or entry.header_size))
             is_blank = not any(source.read(0, 64)) and (entry is None or source.size != entry.size)
-            has_tensors = was_streamed or is_blank or _has_tensors(source)
+            has_tensors = was_streamed or is_blank or is_safetensors(source) or holds_tensors(path)
     if not has_tensors:
         return Input(name, path, None)
     found = Input(name, path, _keep_open(path, open_files))
     if path.suffix == listing.SUFFIX:
-        rest = path.with_suffix(_REST)
+        rest = path.with_suffix(REST_SUFFIX)
         if rest.exists():
             found.rest = _keep_open(rest, open_files)
         elif rest.name in entries:
             raise CheckpointError(f'{rest} is missing, which holds the buffers of "{name}".')
     return found
-
-
-def _has_tensors(source: Source) -> bool:
-    is_other_zip = torch_layouts.is_zip(source) and not torch_layouts.starts_with_index(source)
-    return is_tensor_file(source) and not is_other_zip
 
 
 def _keep_open(path: Path, open_files: contextlib.ExitStack) -> TensorFile:
