@@ -13,8 +13,7 @@ from lowmem_ckpt.errors import Path
 from lowmem_ckpt.formats.tree import Call
 from lowmem_ckpt.state.alike import Place, leaves, name_of, require_alike, require_same_base, unlike
 from lowmem_ckpt.state.frozen import left_out
-from lowmem_ckpt.state.loaded_average import average_loaded, with_values
-from lowmem_ckpt.state.mismatch import printable
+from lowmem_ckpt.state.loaded_average import OtherValues, average_loaded, with_values
 from lowmem_ckpt.state.open_files import Opened, OpenFiles
 from lowmem_ckpt.state.summing import Part, Slot, Summer, parts_of
 from lowmem_ckpt.streaming.memory import allocate
@@ -26,8 +25,6 @@ logger = logging.getLogger(__name__)
 
 # With the summer's memory and the indexes of the open files, this stays below 64 MiB.
 _READ_OPTIONS = StreamOptions(buffer_size=5 * 1024 * 1024)
-_PLAIN = (bool, int, float, str, bytes, type(None))
-_SHOWN = 10
 
 Rename = Callable[[Any], Any]
 
@@ -91,13 +88,12 @@ class _Inputs:
 
     def __init__(self, paths: Sequence[Path], rename: Rename) -> None:
         self._paths = paths
-        self._differing: dict[Place, None] = {}
         self.files = OpenFiles(paths, _READ_OPTIONS, rename, on_first_visit=self._compare)
 
     def __enter__(self) -> "_Inputs":
         try:
             with self.files.visit(0) as self._first:
-                self._plain = {at: v for at, v in leaves(self._first.index) if type(v) in _PLAIN}
+                self._others = OtherValues(self._first.index, self._paths[0])
         except BaseException:
             self.files.close()
             raise
@@ -107,12 +103,7 @@ class _Inputs:
         with contextlib.closing(self.files):
             if kind is None:
                 self.files.finish()
-        if self._differing and kind is None:
-            logger.warning(
-                "Values that are no tensors are taken from %s. These differ in other files: %s",
-                self._paths[0],
-                printable(", ".join(map(name_of, list(self._differing)[:_SHOWN]))),
-            )
+                self._others.warn()
 
     def slots(self, keep_layout: bool) -> list[Slot]:
         tensors = self._first.tensors
@@ -155,9 +146,7 @@ class _Inputs:
         require_alike(first.tensors, other.tensors, *names)
         if odd := _top_keys(first.index) ^ _top_keys(other.index):
             raise unlike(*names, sorted(f"{key} is only in one of them" for key in odd))
-        for place, leaf in leaves(other.index) if self._plain else ():
-            if place in self._plain and repr(leaf) != repr(self._plain[place]):
-                self._differing[place] = None
+        self._others.compare(other.index)
 
 
 def _top_keys(index: Any) -> set[Any]:

@@ -285,6 +285,19 @@ def test_a_custom_loader_of_one_argument(tmp_path):
     assert_same(cache, before)
 
 
+def test_what_a_custom_loader_gives_beside_tensors_is_not_passed_off_as_a_mean(tmp_path, caplog):
+    saved = [save_state(tmp_path, {"w": torch.tensor([n])}) for n in (1.0, 3.0)]
+
+    def load(path):
+        w = torch.load(path)["w"]
+        return {"w": w, "array": w.numpy(), "number": w.item(), "same": float("nan")}
+
+    assert average_checkpoints(saved, "model", load)["w"].item() == 2
+    assert caplog.messages[-1].endswith("differ in other files: array, number")
+    with pytest.raises(TypeError, match="but a Linear"):
+        average_checkpoints(saved, "model", lambda path: torch.nn.Linear(1, 1))
+
+
 def test_the_old_device_argument_does_no_harm(tmp_path):
     saved = [save_state(tmp_path, {"w": torch.ones(2)})]
     with pytest.warns(Warning, match="device") as caught:
