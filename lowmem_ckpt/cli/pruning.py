@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lowmem_ckpt.cli.choosing import LATEST, best_first
 from lowmem_ckpt.errors import CheckpointError
-from lowmem_ckpt.store import manifest, publishing, stripping, verifying
+from lowmem_ckpt.store import manifest, meta, publishing, stripping, verifying
 from lowmem_ckpt.store.selection import Order
 from lowmem_ckpt.store.survey import Found, files_below, record_torn, size_of
 from lowmem_ckpt.store.verifying import Status
@@ -103,8 +103,7 @@ class Plan:
             found: Step(found, reasons=list(self._excuses(found))) for found in self._checkpoints
         }
         ranked = [found for found, step in steps.items() if not step.reasons]
-        damaged = [found for found in steps if found.damage and not found.may_be_whole]
-        doomed = damaged if rules.removes_damaged else []
+        doomed = list(filter(_is_lost, steps)) if rules.removes_damaged else []
         if rules.latest or rules.best:
             kept = self._kept(ranked)
             for found in ranked:
@@ -131,6 +130,8 @@ class Plan:
         else:
             for name, cause in sorted(found.damage.items()):
                 yield f"{name} is damaged: {cause}"
+        if _may_have_typo(found):
+            yield "correct that, or delete the checkpoint yourself"
         for name, verdict in self._verdicts.get(found, {}).items():
             if verdict.status in (Status.MISSING, Status.UNREADABLE):
                 yield f"{name} is {verdict.status.value}"
@@ -177,3 +178,15 @@ class Plan:
                 if not (step.found.damage or step.found.path.is_symlink()):
                     step.parts += stripping.parts_of(step.found.path, [name])
                     step.action = STRIP if step.parts else KEEP
+
+
+def _is_lost(found: Found) -> bool:
+    return bool(found.damage) and not (found.may_be_whole or _may_have_typo(found))
+
+
+def _may_have_typo(found: Found) -> bool:
+    """Users edit `CKPT.yaml`. A crash leaves it empty or zeroed, or leaves no other file."""
+    if found.files and found.damage.keys() == {meta.FILE_NAME}:
+        with contextlib.suppress(FileNotFoundError):
+            return any((found.path / meta.FILE_NAME).read_bytes())
+    return False

@@ -70,14 +70,16 @@ def test_hidden_damage_never_costs_a_good_checkpoint(tmp_path, kind):
 
 
 def test_only_damage_is_removed_as_damage(tmp_path):
-    run = Run(tmp_path, losses=range(5))
+    run = Run(tmp_path, losses=range(6))
     flip_weight(run.file(0), last_weight(run.states[0]))
     (run.saved[1].path / "CKPT.yaml").write_text("")
     run.file(2, "optimizer").unlink()
     run.file(3, "counter").write_text("12")
     (run.saved[4].path / "MANIFEST.json").write_text("{")
-    call("prune", tmp_path, "--damaged", "--apply")
-    assert run.left() == [2, 3, 4]
+    with open(run.saved[5].path / "CKPT.yaml", "a") as file:
+        file.write("note: best: so far\n")
+    assert "correct that" in call("prune", tmp_path, "--damaged", "--apply", status=1).out
+    assert run.left() == [2, 3, 4, 5]
 
 
 def test_a_torn_checkpoint_stays_known_without_the_older_ones(tmp_path):
