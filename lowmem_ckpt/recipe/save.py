@@ -133,7 +133,7 @@ class Save:
                         self._write_shards(recoverable, folder, stream)
                     else:
                         together(functools.partial(self._write, recoverable, folder, stream))
-                together(lambda: self._sync_on_other_nodes(folder))
+                together(lambda: self._take_hooks_files(folder))
                 if self._has_own_disks:
                     self._publish_on_each_disk()
                 elif not self._in_background:
@@ -245,9 +245,12 @@ class Save:
         written = written or prepared.write(path, stream)
         self._synced[path] = manifest.Entry(**dataclasses.asdict(written))
 
-    def _sync_on_other_nodes(self, folder: Path) -> None:
-        """The main process cannot sync what hooks left in another node's cache."""
-        if not self._staged and nodes.leads_another_node() and folder.is_dir():
+    def _take_hooks_files(self, folder: Path) -> None:
+        if self._staged and not self._has_own_disks:
+            for recoverable in (r for r in self._recoverables if not is_streamed(r)):
+                sharded.check_hook_file(recoverable, folder / f"{recoverable.name}{listing.SUFFIX}")
+        elif not self._staged and nodes.leads_another_node() and folder.is_dir():
+            # The main process cannot sync what they left in another node's cache.
             durable.sync_tree(folder, self._shard_folders)
 
     def _publish_on_each_disk(self) -> None:

@@ -12,8 +12,8 @@ from speechbrain.utils.checkpoints import Checkpoint
 from speechbrain.utils.distributed import ddp_prevent_block
 
 from lowmem_ckpt.collector import collector_paused
-from lowmem_ckpt.errors import CheckpointError
-from lowmem_ckpt.formats.dcp.dtensors import dtensor_class
+from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError
+from lowmem_ckpt.formats.dcp.dtensors import dtensor_class, has_pickled_shards
 from lowmem_ckpt.formats.dcp.flat import FlatState, holds_dtensor
 from lowmem_ckpt.recipe import agreement, ranks
 from lowmem_ckpt.recipe.contents import states_to_write
@@ -55,6 +55,15 @@ def refuse_shards(state_dict: Any, path: Path) -> None:
             f"The state for {path.name} holds DTensors, and one rank alone cannot save those. "
             "Give the sharded module or optimizer to a Checkpointer, as a recoverable of its own "
             "and with the default hooks."
+        )
+
+
+def check_hook_file(recoverable: Recoverable, path: Path) -> None:
+    """A save hook that knows nothing of shards would lose those of all other ranks."""
+    if is_sharded(recoverable.obj) and ranks.are_several() and has_pickled_shards(path):
+        raise CheckpointError(
+            f'"{recoverable.name}" is sharded, and its save hook has written the shards of one '
+            "rank alone. Use the default hooks, or `torch.distributed.checkpoint` in yours."
         )
 
 
@@ -101,12 +110,18 @@ def load_together(loader: Loader, checkpoint: Checkpoint) -> None:
 
     def load() -> None:
         loader.load(checkpoint, listing.unixtime_of(Path(checkpoint.path)))
+        # Another rank may yet fail.
+        loader.changed += [name for name in loader.names if name in checkpoint.paramfiles]
+
+    def damage(error: Exception) -> str | None:
+        return str(error) if isinstance(error, DamagedCheckpointError) else None
 
     with agreeing(loader.recoverables):
-        if _any_sharded(loader.recoverables) and agreement.is_on(()):
-            agreement.attempt(load)
-        else:
+        if not (_any_sharded(loader.recoverables) and agreement.is_on(())):
             load()
+        elif findings := agreement.attempt(load, damage):
+            # Of one class on all ranks, or a recipe's handler would run on only some.
+            raise DamagedCheckpointError(findings[0])
 
 
 def _any_sharded(recoverables: Iterable[Recoverable]) -> bool:

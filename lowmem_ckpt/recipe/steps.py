@@ -1,6 +1,7 @@
 """How one recoverable is checked and loaded, where its hook is `torch_recovery`."""
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any
 
 import torch
 from speechbrain.utils import checkpoints
+from speechbrain.utils.distributed import ddp_prevent_block
 
-from lowmem_ckpt.errors import CheckpointMismatchError, damaged
+from lowmem_ckpt.errors import CheckpointError, CheckpointMismatchError, damaged
+from lowmem_ckpt.formats.dcp.dtensors import has_pickled_shards
 from lowmem_ckpt.formats.dcp.layout import is_sharded_folder, shard_file
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.recipe import ranks
@@ -119,11 +122,27 @@ class StateDictStep(Step):
         self.is_users = not isinstance(self.obj, _TORCH_KINDS)
 
     def open(self, options: StreamOptions) -> None:
+        if os.path.isdir(self.path) and not os.listdir(self.path):
+            raise damaged(self.path, "it is an empty folder")
         self.file = TensorFile(self.path, options)
+        if ranks.are_several() and is_sharded(self.obj):
+            self._require_all_shards()
         super().open(options)
         index = self.file.index
         if isinstance(index, dict) and all(type(key) is str for key in index):
             checkpoints.map_old_state_dict_weights(index, checkpoints.KEYS_MAPPING)
+
+    def _require_all_shards(self) -> None:
+        if ddp_prevent_block():
+            raise CheckpointError(
+                f'"{self.name}" is sharded, so every rank has to load its own part. Load it '
+                "outside `run_on_main` and `main_process_only`."
+            )
+        if self.file.format == "torch" and has_pickled_shards(self.path):
+            raise CheckpointError(
+                f'{self.path} holds the shards of one rank alone, and cannot fill "{self.name}". '
+                "That is all that `torch.save`, and so plain SpeechBrain, keeps of DTensors."
+            )
 
     def verify(self) -> None:
         self.file.verify()

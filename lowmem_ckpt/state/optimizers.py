@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from lowmem_ckpt import torch_private
+from lowmem_ckpt.formats.dcp.chunks import PlainRecord
 from lowmem_ckpt.formats.dcp.dtensors import copy_own_part, is_dtensor, local_tensor
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import Call, as_stored_tensor, substitute
@@ -251,9 +252,12 @@ def _identity(tensor: torch.Tensor) -> object:
 
 def _lacks_sharding(slot: Slot) -> bool:
     """The state of a DTensor is made of DTensors too, but for counters such as `step`."""
-    shape = slot.content.stored.shape
-    is_counter = slot.key == "step" or (not shape and getattr(slot.owner, "shape", ()) != shape)
-    return is_dtensor(slot.owner) and not is_counter and not is_dtensor(slot.content.value)
+    stored = slot.content.stored
+    if not is_dtensor(slot.owner) or slot.key == "step" or is_dtensor(slot.content.value):
+        return False
+    # State of another shape than its parameter's could be either, so it becomes what it was.
+    was_plain = not stored.shape or isinstance(stored.record, PlainRecord)
+    return stored.shape == slot.owner.shape or not was_plain
 
 
 def _new_tensor(slot: Slot) -> torch.Tensor:

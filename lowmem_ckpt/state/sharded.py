@@ -1,13 +1,14 @@
 """Live modules and optimizers that hold DTensors, as under FSDP2 or tensor parallelism."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
 import torch
 
 from lowmem_ckpt.formats.dcp.dtensors import dtensor_class, is_dtensor, local_tensor
+from lowmem_ckpt.formats.dcp.private import resharding_hooks
 from lowmem_ckpt.streaming.memory import allocate
 from lowmem_ckpt.streaming.stored import contiguous_stride, is_dense
 
@@ -18,7 +19,7 @@ def is_sharded(obj: object) -> bool:
         return False
     if isinstance(obj, torch.nn.Module):
         tensors = chain(obj.parameters(), obj.buffers())
-        return any(map(is_dtensor, tensors)) or bool(_fully_sharded(obj))
+        return any(map(is_dtensor, tensors)) or bool(_resharders(obj))
     if isinstance(obj, torch.optim.Optimizer):
         groups = getattr(obj, "param_groups", ())
         return any(is_dtensor(p) for group in groups for p in group["params"])
@@ -30,13 +31,16 @@ def reshard(module: torch.nn.Module) -> None:
 
     What is loaded into those is lost. This frees them, and uses no collective.
     """
-    for part in _fully_sharded(module):
-        part.reshard()
+    for resharder in _resharders(module):
+        resharder()
 
 
-def _fully_sharded(module: torch.nn.Module) -> list[Any]:
+def _resharders(module: torch.nn.Module) -> list[Callable[[], None]]:
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-    return [part for part in module.modules() if isinstance(part, kind)] if kind else []
+    parts: list[Any] = list(module.modules()) if kind else []
+    # `fully_shard` may have been given a parent of `module`, which only its hooks lead to.
+    hooks = [hook for part in parts for hook in resharding_hooks(part)]
+    return [*(part.reshard for part in parts if kind and isinstance(part, kind)), *hooks]
 
 
 def new_state(parameter: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

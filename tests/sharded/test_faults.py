@@ -11,7 +11,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from speechbrain.utils.distributed import MainProcessContext
+from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
+from speechbrain.utils.distributed import MainProcessContext, main_process_only
 from speechbrain.utils.epoch_loop import EpochCounter
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial
@@ -87,6 +88,7 @@ def all_fall_back_from_a_lost_or_short_file(root):
         ("__0_0.distcp", lambda path: os.truncate(path, path.stat().st_size - 1)),
         ("shards.index", lambda path: flip_bit(path, 200)),
         (".metadata", lambda path: os.truncate(path, 99)),
+        ("model.ckpt", lambda path: [file.unlink() for file in list(path.parent.iterdir())]),
     ):
         on_main(lambda: shutil.copytree(root / "whole", root / name))  # noqa: B023
         on_main(lambda: spoil(root / name / "CKPT+new/model.ckpt" / name))  # noqa: B023
@@ -103,9 +105,11 @@ def load_checkpoint_raises_on_all(root):
     checkpointer, before = Checkpointer(root, state, verify="first"), full(state)
     newest = checkpointer.find_checkpoint()
     dist.barrier()
-    with pytest.raises(CheckpointError, match=r"(?s)__1_0.distcp is damaged.*Nothing was changed"):
+    with pytest.raises(DamagedCheckpointError, match=r"(?s)__1_0.distcp is.*Nothing was changed"):
         checkpointer.load_checkpoint(newest)
     assert_same(full(state), before)
+    with pytest.raises(DamagedCheckpointError, match='now mixed: "model", "optimizer"'):
+        Checkpointer(root, state).load_checkpoint(newest)
 
 
 def all_damaged_is_no_fresh_start(root):
@@ -163,6 +167,20 @@ def one_rank_cannot_save_shards(root):
     hooks = {"average": lowmem_ckpt.torch_save}
     with pytest.raises(CheckpointError, match=r"average\.ckpt holds DTensors"):
         Checkpointer(root, {"average": wrapper}, custom_save_hooks=hooks).save_checkpoint()
+    hooks = {"model": main_process_only(lambda obj, path: torch.save(obj.state_dict(), path))}
+    with pytest.raises(CheckpointError, match="hook has written the shards of one rank"):
+        Checkpointer(root, {"model": model}, custom_save_hooks=hooks).save_checkpoint()
+
+
+def one_rank_cannot_load_shards_or_supply_them(root):
+    checkpointer = Checkpointer(root, {"model": (model := shard(Net()))})
+    checkpointer.save_checkpoint()
+    with MainProcessContext(), pytest.raises(CheckpointError, match="every rank has to load"):
+        checkpointer.recover_if_possible()
+    PlainCheckpointer(root, {"model": model}).save_checkpoint(name="plain")
+    dist.barrier()
+    with pytest.raises(CheckpointError, match=r"(?s)shards of one rank alone.*Nothing was changed"):
+        checkpointer.recover_if_possible()
 
 
 def options_that_cannot_work_are_refused_at_once(root):
@@ -194,6 +212,7 @@ CHECKS = [
     ranks_with_other_tensors_are_refused,
     a_pending_sum_is_refused,
     one_rank_cannot_save_shards,
+    one_rank_cannot_load_shards_or_supply_them,
     options_that_cannot_work_are_refused_at_once,
 ]
 

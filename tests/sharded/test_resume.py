@@ -117,9 +117,19 @@ def test_dcp_converts_a_model_for_plain_torch(saved, tmp_path):
     assert_same(full(model), expected["fsdp"][0]["model"])
 
 
+class CountingSGD(torch.optim.SGD):
+    """It keeps a plain tensor for each parameter, sharded or not."""
+
+    def step(self):
+        super().step()
+        for state in self.state.values():
+            state["counts"] = state.get("counts", 0) + torch.ones(9)
+
+
 def other_optimizers_go_on_bit_for_bit(root):
     kinds = {
         "sgd": functools.partial(torch.optim.SGD, momentum=0.9),
+        "own": functools.partial(CountingSGD, momentum=0.9),
         "stateless": torch.optim.SGD,
         "nadam": torch.optim.NAdam,
         "adagrad": torch.optim.Adagrad,
@@ -159,6 +169,13 @@ def a_model_that_is_left_gathered_saves_and_loads(root):
         Checkpointer(root, first).save_checkpoint()
         Checkpointer(root, second).recover_if_possible()
         assert_same(second["model"](words), expected)
+
+        # A part of it, which `fully_shard` was not given.
+        third = shard(Net(seed=2))
+        first["model"](words), third(words)
+        Checkpointer(root, {"gate": first["model"].gate}).save_checkpoint()
+        Checkpointer(root, {"gate": third.gate}).recover_if_possible()
+        assert_same(full(third.gate), full(Net().gate))
 
 
 def load_hooks_run_and_may_compute(root):

@@ -15,6 +15,10 @@ _MAX_DIMENSIONS = 32
 _MAX_BYTES = 2**62
 
 
+class PlainRecord(Record):
+    """Stands for a tensor that is known to have been no DTensor when it was saved."""
+
+
 @dataclass(eq=False)
 class ChunkedTensor:
     key: str
@@ -28,10 +32,11 @@ class ChunkedTensor:
     # Says where in its file a chunk lies, given its row and that file's `Source`.
     locate: Callable[[int, Any], StoredTensor]
 
-    def whole(self) -> StoredTensor:
+    def whole(self, was_plain: bool = False) -> StoredTensor:
         """Describe it as one contiguous tensor, on a record that is in no file."""
         self._check()
-        record = Record(self.key, 0, math.prod(self.shape) * self.dtype.itemsize)
+        kind = PlainRecord if was_plain else Record
+        record = kind(self.key, 0, math.prod(self.shape) * self.dtype.itemsize)
         return StoredTensor(record, self.dtype, self.shape, contiguous_stride(self.shape))
 
     def near(self, corner: Sequence[int], sizes: Sequence[int]) -> list[int]:

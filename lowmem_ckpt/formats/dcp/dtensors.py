@@ -1,13 +1,17 @@
 """The part of a DTensor that this rank holds. Nothing here imports `torch.distributed`."""
 
+import contextlib
 import dataclasses
+import os
 import sys
+import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from lowmem_ckpt.errors import CheckpointError
+from lowmem_ckpt.errors import CheckpointError, Path
+from lowmem_ckpt.formats import limits
 from lowmem_ckpt.formats.dcp import private
 from lowmem_ckpt.streaming.plan import Copy
 from lowmem_ckpt.streaming.stored import StoredTensor
@@ -21,6 +25,18 @@ def dtensor_class() -> Any:
 def is_dtensor(value: object) -> bool:
     kind = dtensor_class()
     return kind is not None and isinstance(value, kind)
+
+
+def has_pickled_shards(path: Path) -> bool:
+    """Whether `torch.save` was given sharded DTensors. It writes only its own rank's part."""
+    if os.path.isfile(path):
+        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            for name in archive.namelist():
+                if name.endswith("/data.pkl"):
+                    with archive.open(name) as file:
+                        pickled = file.read(limits.MAX_INDEX_BYTES)
+                    return b"DTensorSpec" in pickled and b"Shard" in pickled
+    return False
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:

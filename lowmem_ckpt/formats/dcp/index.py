@@ -17,6 +17,7 @@ from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError
 from lowmem_ckpt.formats import torch_layouts, tree
 from lowmem_ckpt.formats.dcp import layout
 from lowmem_ckpt.formats.dcp.chunks import ChunkedTensor, Contents
+from lowmem_ckpt.formats.dcp.dtensors import is_dtensor
 from lowmem_ckpt.formats.dcp.flat import FlatState
 from lowmem_ckpt.formats.pickle_machine import expect
 from lowmem_ckpt.streaming.options import StreamOptions
@@ -61,6 +62,7 @@ def content(
         "version": VERSION,
         "state": state.with_stand_ins(views),
         "tensors": [(k, t.dtype, tuple(t.shape), views[k]) for k, t in state.tensors.items()],
+        "plain": [key for key, tensor in state.tensors.items() if not is_dtensor(tensor)],
         "files": files,
         "metadata": dict(vars(stamp)),
     }
@@ -99,6 +101,7 @@ def _contents(saved: dict[str, Any], reader: Reader) -> Contents:
     stored = tree.StoredStorage(first.record, torch.int64, first.swapped).as_tensor()
     table = reader.load(stored).numpy()
     replacements: dict[int, Any] = {}
+    plain = set(saved.get("plain", ()))
     for key, dtype, shape, view in saved["tensors"]:
         rank = len(shape)
         if expect(view, StoredTensor).record is not first.record:
@@ -111,7 +114,7 @@ def _contents(saved: dict[str, Any], reader: Reader) -> Contents:
         sizes = rows[:, _FIXED_COLUMNS + rank :]
         locate = functools.partial(_locate, key, dtype, first.swapped, rows)
         tensor = ChunkedTensor(expect(key, str), dtype, tuple(shape), corners, sizes, files, locate)
-        whole = tensor.whole()
+        whole = tensor.whole(key in plain)
         contents.tensors[whole.record] = tensor
         replacements[id(view)] = (view, whole)
     contents.index = tree.substitute(saved["state"], lambda node: node, replacements)
