@@ -170,6 +170,11 @@ class Loading(TorchFunctionMode):
             self._make_real(handle.content)
             self._adopted.append(handle)
             return func(*args, **kwargs)
+        if func is _Tensor.module_load and is_dtensor(args[0]):
+            # With torch's option to swap parameters. Its own `copy_` would pass this mode by.
+            self.__torch_function__(_Tensor.copy_, types, args[:2])
+            self.flush()
+            return args[0].detach()
         if func is _Tensor.copy_ and len(args) > 1 and self._defer_copy(args[0], args[1]):
             if id(args[0]) in self.urgent:
                 self.flush()

@@ -194,6 +194,15 @@ def load_hooks_run_and_may_compute(root):
     assert_same(seen, [full(first["model"].gate)])
 
 
+def torch_may_swap_parameters(root):
+    first, second = build(), build(seed=1)
+    Checkpointer(root, first).save_checkpoint()
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    Checkpointer(root, second).recover_if_possible()
+    torch.__future__.set_swap_module_params_on_conversion(False)
+    assert train(second) == train(first)
+
+
 def a_pretrainer_starts_a_sharded_run(root):
     old = Net(seed=3)
     old.gate = torch.nn.Linear(6, 2)
@@ -313,6 +322,7 @@ CHECKS = [
     unsharded_recoverables_are_files_as_ever,
     a_model_that_is_left_gathered_saves_and_loads,
     load_hooks_run_and_may_compute,
+    torch_may_swap_parameters,
     a_pretrainer_starts_a_sharded_run,
     a_pretrainer_takes_a_sharded_checkpoint,
     plain_dcp_can_have_written_it,
