@@ -103,7 +103,9 @@ def serve(folder, init_method, function, args):
     faulthandler.dump_traceback_later(PATIENCE - 5)
     rank, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     timeout = datetime.timedelta(seconds=PATIENCE)
-    dist.init_process_group("gloo", init_method, timeout, count, rank)
+    # Under torchrun, torch picks the backend, as it does for `init_device_mesh`.
+    is_implied = init_method == "env://" and not torch.accelerator.is_available()
+    dist.init_process_group(None if is_implied else "gloo", init_method, timeout, count, rank)
     try:
         outcome = None, function(*args)
         # Leaving would break the connections of a rank that is still receiving.
