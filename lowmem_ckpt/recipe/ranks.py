@@ -120,7 +120,7 @@ def _group() -> Any:
     A cluster that is set up for NCCL alone may be unable to form one, and another NCCL group
     would take device memory.
     """
-    if "gloo" not in dist.get_backend():
+    if "gloo" not in dist.get_backend_config():
         return None
     if dist.group.WORLD not in _side_groups:
         _side_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_TIMEOUT)

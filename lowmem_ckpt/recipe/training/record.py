@@ -43,6 +43,8 @@ class Record:
     taken: int
     # What `on_stage_end` had set on the Brain for validation. None if that is not plain.
     attributes: dict[str, Any] | None
+    # What the training batches had set on it, as far as that is plain and small.
+    summaries: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclass

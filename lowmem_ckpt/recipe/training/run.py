@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,7 +19,9 @@ from lowmem_ckpt.recipe.training.normalizers import hold_statistics
 from lowmem_ckpt.recipe.training.preemption import Preemption, wait_for_save
 from lowmem_ckpt.recipe.training.record import DONE, TRAINING, VALIDATING, Loaded, Record
 from lowmem_ckpt.recipe.training.resuming import Start
-from lowmem_ckpt.recipe.training.snapshots import Snapshot, Snapshots
+from lowmem_ckpt.recipe.training.snapshots import Snapshot, Snapshots, forget_early_stopping
+
+logger = logging.getLogger(__name__)
 
 
 class Run:
@@ -31,6 +34,7 @@ class Run:
         self._snapshots = Snapshots(brain, epoch_counter)
         self._position = passes.Position(self._snapshots)
         self._handover = stage_hooks.Handover(brain)
+        self._from_batches = stage_hooks.Handover(brain)
         self._listener = signals.Listener()
         self._preemption = Preemption(brain.checkpointer)
         self._starting = contextlib.ExitStack()
@@ -40,11 +44,16 @@ class Run:
         self._epoch, self._phase = 0, DONE
         self._epoch_start: Snapshot | None = None
         self._batch_count: int | None = None
-        self._has_trained = self._has_stepped = False
+        self._has_trained = False
+        # The ids of the optimizers that have stepped in this batch.
+        self._stepped: set[int] = set()
         # `step` and `avg_train_loss` after the epoch's last batch.
         self._totals = (0, 0.0)
         self._validation_start: Record | None = None
         self._undo_validation: Callable[[], None] = lambda: None
+        self._can_abandon = True
+        # Set while validation goes on from a checkpoint.
+        self._take_back: Callable[[], None] | None = None
         self._may_lack_attributes = False
         # Of the last save inside `on_stage_end`.
         self._saved: Snapshot | None = None
@@ -79,8 +88,8 @@ class Run:
     def _note_load(self, loaded: Loaded) -> None:
         self._loaded = loaded
 
-    def _note_step(self, *_: object) -> None:
-        self._has_stepped = True
+    def _note_step(self, optimizer: object, *_: object) -> None:
+        self._stepped.add(id(optimizer))
 
     def epochs(self) -> Iterator[int]:
         """Its body starts once `on_fit_start` has loaded a checkpoint."""
@@ -109,6 +118,8 @@ class Run:
         start = resuming.choose_start(record, loaded.end_of_epoch, can_validate)
         if can_count:
             self._counter.current = record.epoch if start is Start.NEXT_EPOCH else record.epoch - 1
+        elif counted == 0:  # A new counter, as for a second stage, has not stopped with the old.
+            forget_early_stopping(record.now)
         self._resume, self._epoch = (start, record), record.epoch
         self._may_lack_attributes = start is Start.VALIDATION and loaded.end_of_epoch
         self._snapshots.is_own = loaded.is_own
@@ -177,13 +188,18 @@ class Run:
             brain.avg_train_loss = record.avg_train_loss
             brain.nonfinite_count = record.nonfinite_count
             if start is Start.VALIDATION:
-                self._handover.restore(record.attributes or {})
+                attributes = record.attributes or {}
+                self._take_back = self._from_batches.lend(
+                    {k: v for k, v in record.summaries.items() if k not in attributes}
+                )
+                self._handover.restore(attributes)
             self._snapshots.restore(record.now)
 
         return arrive
 
     def _train_batches(self, loader: Any, arrive: Callable[[], None]) -> Iterator[Any]:
         arrive()
+        self._from_batches.watch()
         try:
             self._batch_count = len(loader)
         except TypeError:
@@ -191,7 +207,7 @@ class Run:
         try:
             with self._position.iterating(loader, self._recoverables) as batches:
                 for batch in batches:
-                    self._has_stepped = False
+                    self._stepped.clear()
                     yield batch
         finally:  # Also where the loop is left at a limit.
             self._end_training()
@@ -199,6 +215,7 @@ class Run:
     def _end_training(self) -> None:
         self._phase, self._saved = VALIDATING if self._validates else DONE, None
         self._totals = self._brain.step, self._brain.avg_train_loss
+        self._from_batches.stop_watching()
         self._handover.watch()
 
     def after_batch(self, is_save_due: bool) -> bool:
@@ -216,15 +233,21 @@ class Run:
 
     def _holds_gradients(self) -> bool:
         """They are not saved. A recipe's own `fit_batch` may accumulate by a rule of its own."""
-        return not self._has_stepped and any(
+        return not self._stepped and self._has_unapplied_gradients()
+
+    def _has_unapplied_gradients(self) -> bool:
+        return any(
             parameter.grad is not None
             for optimizer in self._recoverables
-            if isinstance(optimizer, torch.optim.Optimizer)
+            if isinstance(optimizer, torch.optim.Optimizer) and id(optimizer) not in self._stepped
             for group in optimizer.param_groups
             for parameter in group["params"]
         )
 
     def validate(self, loader: Any, fit_valid: Callable[[Any], None]) -> None:
+        if self._phase == TRAINING and self._epoch_start is not None:
+            fit_valid(loader)  # The recipe validates between two steps, and the epoch goes on.
+            return
         if not self._validates:
             fit_valid(loader)
             self._phase = DONE
@@ -235,31 +258,50 @@ class Run:
         self._validation_start = self._new_record()
         self._undo_validation = hold_statistics(self._recoverables)
         self._stop_if_asked()
-        may_lack_attributes, self._may_lack_attributes = self._may_lack_attributes, False
-        if loader is None:
-            self._wait_for_validation()
-            fit_valid(None)
-        else:
-            try:
-                fit_valid(passes.Batches(loader, lambda: self._valid_batches(loader)))
-            except AttributeError as error:
-                if not may_lack_attributes or id(error.obj) != id(self._brain):
-                    raise
-                # SpeechBrain would not have run this validation at all.
-                self._caveats.log(f"`on_stage_end` sets self.{error.name} after it saves.")
-                self._brain.step = 0
-        self._phase, self._validation_start = DONE, None
+        weights = stage_hooks.sample_weights(self._brain.modules)
+        with self._explaining_lost_statistics():
+            if loader is None:
+                self._wait_for_validation()
+                fit_valid(None)
+            else:
+                fit_valid(passes.Batches(loader, lambda: self._valid_batches(loader, weights)))
+        self._phase, self._validation_start, self._can_abandon = DONE, None, True
         self._check_last_save()
 
-    def _valid_batches(self, loader: Any) -> Iterator[Any]:
+    @contextlib.contextmanager
+    def _explaining_lost_statistics(self) -> Iterator[None]:
+        """A validation that goes on from a checkpoint has seen no training batch."""
+        take_back, self._take_back = self._take_back, None
+        may_lack_attributes, self._may_lack_attributes = self._may_lack_attributes, False
         try:
-            for batch in passes.open_loader("valid_set", loader, self._snapshots):
-                yield batch
-                self._stop_if_asked(is_validating=True)
-            self._wait_for_validation()
-        except GeneratorExit:  # Debug mode leaves the loop early.
-            self._phase, self._saved = DONE, None
-            raise
+            yield
+        except Exception as error:
+            is_ours = isinstance(error, AttributeError) and error.obj is self._brain
+            if not (may_lack_attributes and is_ours):
+                if take_back and self._phase == DONE:
+                    logger.error(
+                        "This run resumed with validation, so `on_stage_end` lacks any object that "
+                        "training batches fill. If that is the cause, summarize it in "
+                        "`on_stage_end` of training, and delete the latest checkpoint."
+                    )
+                raise
+            # SpeechBrain would not have run this validation at all.
+            name = getattr(error, "name", None)
+            self._caveats.log(f"`on_stage_end` sets self.{name} after it saves.")
+            self._brain.step = 0
+        if take_back:
+            take_back()
+
+    def _valid_batches(self, loader: Any, weights: list[torch.Tensor]) -> Iterator[Any]:
+        brain = self._brain
+        # A checkpoint would hold the averaged weights, say, in place of those in training.
+        self._can_abandon = not stage_hooks.have_changed(brain.modules, weights)
+        for batch in passes.open_loader("valid_set", loader, self._snapshots):
+            if brain.debug and brain.step + 1 == brain.debug_batches:
+                self._wait_for_validation()  # The loop will be left after this batch.
+            yield batch
+            self._stop_if_asked(is_validating=True)
+        self._wait_for_validation()
 
     def _wait_for_validation(self) -> None:
         # Ranks need not have equally many batches.
@@ -269,8 +311,10 @@ class Run:
 
     def _stop_if_asked(self, is_validating: bool = False) -> bool:
         """Otherwise, return whether any rank has more to validate."""
-        is_asked, is_validating = ranks.on_any(bool(self._listener.received), is_validating)
-        if is_asked:
+        is_asked, is_validating, must_finish = ranks.on_any(
+            bool(self._listener.received), is_validating, not self._can_abandon
+        )
+        if is_asked and not must_finish:
             self._stop()
         return is_validating
 
@@ -292,6 +336,8 @@ class Run:
             self._saved = record.now
         if self._phase == TRAINING and self._holds_gradients():
             self._caveats.log("the recipe saves while gradients accumulate, and those are lost.")
+        elif self._has_unapplied_gradients():
+            self._caveats.log("an optimizer that is frozen holds gradients, and those are lost.")
         if record.world_size > 1 and not ranks.can_talk():
             self._caveats.log("one rank saves alone, so the others' random states are lost.")
         return dataclasses.replace(record, step=brain.step, optimizer_step=brain.optimizer_step)
@@ -321,6 +367,7 @@ class Run:
             pass_start=self._position.start,
             taken=self._position.taken,
             attributes=attributes,
+            summaries=self._from_batches.summaries() if self._phase == VALIDATING else {},
         )
 
     def _check_last_save(self) -> None:

@@ -115,6 +115,10 @@ class Snapshots:
         return found
 
 
+def forget_early_stopping(snapshot: Snapshot) -> None:
+    snapshot["objects"].pop("epoch_counter:stopper", None)
+
+
 def _by_name(items: Mapping[Any, Any]) -> dict[Any, Any]:
     """Attributes come into being in another order after a restart."""
     return dict(sorted(items.items(), key=lambda item: str(item[0])))

@@ -1,5 +1,6 @@
 """A restart calls `on_stage_start` a second time, and may leave out `on_stage_end`."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -41,8 +42,23 @@ def _copied(value: Any) -> Any:
     return copy.copy(value) if type(value) in (list, dict) else value
 
 
+def sample_weights(modules: torch.nn.Module) -> list[torch.Tensor]:
+    """Return a few values of each parameter: enough to see that a hook has swapped them."""
+    samples = []
+    for parameter in modules.parameters():
+        is_dense = type(parameter) is torch.nn.Parameter and parameter.layout is torch.strided
+        if is_dense and parameter.numel() and not parameter.is_meta:
+            samples.append(torch.atleast_1d(parameter.detach()[(-1,) * (parameter.ndim - 1)])[:8])
+    return [sample.clone() for sample in samples]
+
+
+def have_changed(modules: torch.nn.Module, before: list[torch.Tensor]) -> bool:
+    now = sample_weights(modules)
+    return len(now) != len(before) or not all(map(torch.equal, now, before))
+
+
 class Handover:
-    """The attributes that `on_stage_end` sets after training, such as `train_stats`.
+    """The attributes that are set on the Brain while this watches, such as `train_stats`.
 
     Recipes read them after validation, so a run that resumes with validation needs them.
     """
@@ -72,7 +88,33 @@ class Handover:
 
     def restore(self, values: dict[str, Any]) -> None:
         self._names.update(values)
-        self._attributes.update(values)
+        self._attributes.update(plain.revived(values))
+
+    def summaries(self) -> dict[str, Any]:
+        """Like `values`, but leave out what cannot be stored, and batches."""
+        values = {}
+        for name in sorted(self._names.intersection(self._attributes)):
+            with contextlib.suppress(plain.NotPlainError):
+                values[name] = plain.copy_of(self._attributes[name], scalars_only=True)
+        return values
+
+    def lend(self, values: dict[str, Any]) -> Callable[[], None]:
+        """Restore them, and return a function that takes them back.
+
+        A flag such as `has_switched_optimizer` would keep this process from doing the same.
+        """
+        before = dict(self._attributes)
+        self.restore(values)
+        lent = {name: self._attributes[name] for name in values if type(values[name]) is not dict}
+
+        def take_back() -> None:
+            for name, value in lent.items():
+                if self._attributes.get(name, self) is value:
+                    del self._attributes[name]
+                    if name in before:
+                        self._attributes[name] = before[name]
+
+        return take_back
 
     def _note_changes(self) -> None:
         if self._before is None:

@@ -116,6 +116,19 @@ class LoopingValidation(Job):
         return Samples(3), {"looped_nominal_epoch": 2}
 
 
+class WarmingUp(Job):
+    run_opts = {"ckpt_interval_steps": 4}  # noqa: RUF012
+
+    class steps(Steps):
+        def init_optimizers(self):
+            layers = {"encoder": self.job.model[0], "head": self.job.model[2]}
+            self.optimizers_dict = {k: self.opt_class(v.parameters()) for k, v in layers.items()}
+            self.checkpointer.add_recoverables(self.optimizers_dict)
+
+        def freeze_optimizers(self, optimizers):
+            return optimizers if self.optimizer_step > 5 else {"head": optimizers["head"]}
+
+
 class WithItsOwnLoop(Job):
     class steps(Steps):
         _fit_train = PlainBrain._fit_train
@@ -129,6 +142,7 @@ class WithItsOwnLoop(Job):
         (Uncounted, "the epoch counter is no recoverable"),
         (HandingOverAnObject, "self.metric"),
         (LoopingValidation, "a looped validation set"),
+        (WarmingUp, "frozen holds gradients"),
         (WithItsOwnLoop, "replaces `_fit_train`"),
     ],
 )

@@ -238,6 +238,76 @@ def test_normalizers_that_learn_in_validation(tmp_path):
     assert_exact_from_everywhere(Normalizing, tmp_path, every=2)
 
 
+class KeepingLastLosses(Job):
+    """As SpeechBrain's recipes for speech synthesis do."""
+
+    class steps(Steps):
+        def on_fit_start(self):
+            self.last_losses, self.has_started = {}, False
+            super().on_fit_start()
+
+        def compute_objectives(self, predictions, batch, stage):
+            loss = super().compute_objectives(predictions, batch, stage)
+            self.last_losses[stage] = {"all": loss.item()}
+            if stage == sb.Stage.TRAIN and not self.has_started:
+                self.has_started, self.scale = True, lambda loss: 2 * loss
+            return self.scale(loss) if stage == sb.Stage.TRAIN else loss
+
+    def end_stage(self, brain, stage, loss, epoch):
+        super().end_stage(brain, stage, loss, epoch)
+        if stage == sb.Stage.VALID:
+            self.log[epoch] = brain.last_losses[sb.Stage.TRAIN]
+
+
+class ValidatingOtherWeights(Job):
+    class steps(Steps):
+        def on_stage_start(self, stage, epoch=None):
+            if stage == sb.Stage.VALID:
+                self.job.model[0].weight.data *= 2
+
+    def end_stage(self, brain, stage, loss, epoch):
+        if stage == sb.Stage.VALID:
+            self.model[0].weight.data /= 2
+        super().end_stage(brain, stage, loss, epoch)
+
+
+class ValidatingBetweenSteps(Job):
+    class steps(Steps):
+        def on_fit_batch_end(self, *_):
+            if self.step == 1:
+                self._fit_valid(DataLoader(Samples(2), 2), 1, False)
+                self.step = 1
+                self.modules.train()
+
+    def end_stage(self, brain, stage, loss, epoch):
+        pass
+
+
+@pytest.mark.parametrize(
+    "kind", [KeepingLastLosses, ValidatingOtherWeights, ValidatingBetweenSteps]
+)
+def test_what_recipes_do_around_validation(tmp_path, kind):
+    assert_exact_from_everywhere(kind, tmp_path, every=5)
+
+
+def test_a_hook_that_misses_training_statistics_is_explained(tmp_path, caplog):
+    class Averaging(Job):
+        def end_stage(self, brain, stage, loss, epoch):
+            self.log[epoch] = 1 / self.ticks.count("TRAIN")
+
+    Averaging(tmp_path, at=6).preempted()
+    with pytest.raises(ZeroDivisionError):
+        Averaging(tmp_path).fit()
+    assert "resumed with validation" in caplog.text
+
+
+def test_a_new_counter_has_not_stopped_with_the_old(tmp_path):
+    StoppingEarly(tmp_path).fit()
+    second = StoppingEarly(tmp_path)
+    second.checkpointer.custom_load_hooks["counter"] = lambda *_: None
+    assert list(second.fit().log) == [1, 2, 3]
+
+
 def test_debug_mode_ends_where_it_would_have(tmp_path):
     class Debugging(Job):
         epochs = 3

@@ -70,6 +70,10 @@ def with_unequal_validation_sets(folder):
     assert first.ticks.count("VALID") == 1 + 2 * rank()
     assert_same(Unequal(folder / "save", seed=1).fit().outcome(), expected)
 
+    # Only rank 1 gets as far as the limit.
+    Unequal.run_opts = {"debug": True, "debug_persistently": True, "debug_batches": 2}
+    assert Unequal(folder / "debug").fit().ticks.count("VALID") == 2 + 2 * rank()
+
 
 def with_sharded_state(folder):
     class Sharded(Shared):
