@@ -58,7 +58,8 @@ def test_importing_is_light_and_patches_nothing():
         assert not {"torch", "speechbrain"} & set(sys.modules)
         import speechbrain.utils.checkpoints as plain
         # These register hooks of their own.
-        import speechbrain.nnet.adapters, speechbrain.utils.epoch_loop
+        import speechbrain.nnet.adapters, speechbrain.processing.features
+        import speechbrain.utils.epoch_loop
         def state():
             return dict(vars(plain)), dict(plain.DEFAULT_LOAD_HOOKS), dict(vars(plain.Checkpointer))
         before = state()

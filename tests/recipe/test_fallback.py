@@ -288,8 +288,8 @@ def test_a_checkpoint_outlives_its_manifest(tmp_path, fate):
 
 def test_a_newer_format_is_refused_and_not_skipped(tmp_path):
     saves = TwoSaves(tmp_path)
-    (saves.new.path / "MANIFEST.json").write_text('{"format_version": 2}')
-    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade"):
+    (saves.new.path / "MANIFEST.json").write_text('{"format_version": 99}')
+    with pytest.raises(CheckpointError, match=r"format version 99.*Upgrade"):
         saves.checkpointer().recover_if_possible()
 
 
