@@ -1,9 +1,42 @@
+import gc
+import os
+import tempfile
+from pathlib import Path
+
 import pytest
 import torch
 
 pytest.register_assert_rewrite("tests.support")
 
+# These save thousands of times, and would spend most of that waiting for the disk's journal.
+IN_MEMORY = (
+    "tests/crashes/test_errors.py",
+    "tests/crashes/test_kills.py",
+    "tests/formats/test_bad_files.py",
+    "tests/recipe/test_brain.py",
+    "tests/recipe/training/",
+    "tests/state/test_modules.py",
+    "tests/state/test_optimizers.py",
+)
+
+
+def pytest_collection_finish():
+    # Tests run side by side, and OpenMP's idle threads would spin on the other's core.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    # Or each full collection would walk through all that has been imported.
+    gc.freeze()
+
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def tmp_path(tmp_path, request):
+    if request.node.nodeid.startswith(IN_MEMORY) and os.access("/dev/shm", os.W_OK):
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            yield Path(folder)
+    else:
+        yield tmp_path

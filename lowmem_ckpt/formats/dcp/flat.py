@@ -65,9 +65,17 @@ class FlatState:
 
 
 def holds_dtensor(value: Any) -> bool:
-    if isinstance(value, Mapping | list | tuple):
-        return any(map(holds_dtensor, value.values() if isinstance(value, Mapping) else value))
-    return is_dtensor(value)
+    # A state can contain itself. The writer has the error for that.
+    pending, seen = [value], {}
+    while pending:
+        value = pending.pop()
+        if not isinstance(value, Mapping | list | tuple):
+            if is_dtensor(value):
+                return True
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            pending += value.values() if isinstance(value, Mapping) else value
+    return False
 
 
 def _children(value: Any) -> list[tuple[str | int, Any]] | None:
