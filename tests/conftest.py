@@ -1,10 +1,12 @@
 import gc
+import inspect
 import os
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -31,6 +33,13 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def plain_speechbrain_starts_anew():
+    """It appends to this default at each save, and lists the folder once for each entry."""
+    parameters = inspect.signature(PlainCheckpointer.save_and_keep_only).parameters
+    parameters["importance_keys"].default.clear()
 
 
 @pytest.fixture

@@ -110,7 +110,11 @@ def test_a_flip_in_any_byte_is_found_or_harmless(tmp_path, change):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"", "is empty"), (b"version https://git-lfs", "starts with b'version"), (bytes(99), "x00")],
+    [
+        (b"", "is empty"),
+        (b"version https://git-lfs", "starts with b'version"),
+        (bytes(99), "starts with zeros"),
+    ],
 )
 def test_not_a_torch_file(tmp_path, content, cause):
     save(tmp_path, model=mlp()).paramfiles["model"].write_bytes(content)

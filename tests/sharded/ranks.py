@@ -5,7 +5,7 @@ import datetime
 import faulthandler
 import functools
 import gc
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import sys
@@ -14,8 +14,11 @@ import traceback
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
+
+from tests.support import ROOT
 
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["tests.sharded.preload"])
@@ -75,6 +78,9 @@ def results_in(folder, count, may_die=False):
 
 @contextlib.contextmanager
 def started(function, *args):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(ROOT)  # From elsewhere, the server would silently preload nothing.
+        multiprocessing.forkserver.ensure_running()
     process = SERVER.Process(target=function, args=args)
     process.start()
     try:
