@@ -53,12 +53,8 @@ class Request:
 def was_edited(path: Path, entry: manifest.Entry | None) -> bool:
     """Compare a file with the manifest. Damage is raised."""
     change = manifest.compare(path, entry) if entry else manifest.Change.NONE
-    if change is manifest.Change.DECAYED:
-        raise damaged(path, "it fails its checksum, though nothing has written to it")
-    if change is manifest.Change.CUT:
-        raise damaged(path, "it is cut short")
-    if change is manifest.Change.CHANGED_LINK:
-        raise damaged(path, "it is a link that checkpoints share, and has been written to")
+    if change in manifest.CAUSES:
+        raise damaged(path, manifest.CAUSES[change])
     return change is manifest.Change.EDITED
 
 

@@ -58,6 +58,14 @@ class Change(enum.Enum):
     CHANGED_LINK = enum.auto()
 
 
+# The changes that are damage.
+CAUSES = {
+    Change.CUT: "it is cut short",
+    Change.DECAYED: "it fails its checksum, though nothing has written to it",
+    Change.CHANGED_LINK: "it is a link that checkpoints share, and has been written to",
+}
+
+
 def write(
     folder: Path, known: Mapping[Path, Entry], notes: Mapping[Path, Mapping[str, Any]] | None = None
 ) -> None:
@@ -69,8 +77,13 @@ def write(
             name = path.relative_to(folder).as_posix()
             files[name] = {key: value for key, value in entry.items() if value is not None}
     version = 2 if any(_FIELDS_OF_VERSION_2 & entry.keys() for entry in files.values()) else 1
-    content = {"format_version": version, "files": files, "crc32": _own_crc32(files)}
-    write_file(folder / FILE_NAME, json.dumps(content, indent=1).encode() + b"\n")
+    write_file(folder / FILE_NAME, encode({"format_version": version, "files": files}))
+
+
+def encode(content: Mapping[str, Any]) -> bytes:
+    """Return a manifest's bytes, with the checksum of its `files`."""
+    sealed = {**content, "crc32": _own_crc32(content["files"])}
+    return json.dumps(sealed, indent=1).encode() + b"\n"
 
 
 def _own_crc32(files: object) -> int:

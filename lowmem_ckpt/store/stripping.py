@@ -7,8 +7,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from zlib_ng import zlib_ng
-
 from lowmem_ckpt.store import listing, manifest, publishing
 from lowmem_ckpt.store.durable import sync_file, sync_folder, write_file
 from lowmem_ckpt.store.survey import REST_SUFFIX
@@ -50,8 +48,7 @@ def _manifest_without(folder: Path, names: Collection[str]) -> bytes:
         content = json.loads((folder / manifest.FILE_NAME).read_bytes())
     entries = content["files"]
     files = {name: entry for name, entry in entries.items() if name.partition("/")[0] not in names}
-    content.update(files=files, crc32=zlib_ng.crc32(json.dumps(files).encode()))
-    return json.dumps(content, indent=1).encode() + b"\n"
+    return manifest.encode({**content, "files": files})
 
 
 def _replace_manifest(folder: Path, content: bytes) -> None:

@@ -18,11 +18,6 @@ from lowmem_ckpt.streaming.options import StreamOptions, parse_size, thread_coun
 
 _READING = StreamOptions(parse_size("16MiB"))
 _RANGE, _BLOCK = parse_size("32MiB"), parse_size("1MiB")
-_CAUSES = {
-    manifest.Change.CUT: "it is cut short",
-    manifest.Change.DECAYED: "it fails its checksum, though nothing has written to it",
-    manifest.Change.CHANGED_LINK: "it is a link that checkpoints share, and has been written to",
-}
 
 
 class Status(str, enum.Enum):
@@ -115,8 +110,8 @@ class Verifier:
             if entry and self._is_as_saved(path, entry):
                 return _OK
             change = manifest.compare(path, entry) if entry else None
-            if change in _CAUSES:
-                return Verdict(Status.DAMAGED, _CAUSES[change])
+            if change in manifest.CAUSES:
+                return Verdict(Status.DAMAGED, manifest.CAUSES[change])
             was_streamed = bool(entry and (entry.directory_offset or entry.header_size))
             has_tensors = was_streamed or path.suffix == ".safetensors"
             is_usual = not entry and path.suffix == listing.SUFFIX and path.stem in USUAL_NAMES
