@@ -47,6 +47,10 @@ class Entry:
     # It lacks a part of the state, such as other shards. Only a reader of version 2 knows that.
     partial: bool | None = None
 
+    @property
+    def was_streamed(self) -> bool:
+        return bool(self.directory_offset or self.header_size)
+
 
 class Change(enum.Enum):
     NONE = enum.auto()

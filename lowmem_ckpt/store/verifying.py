@@ -112,7 +112,7 @@ class Verifier:
             change = manifest.compare(path, entry) if entry else None
             if change in manifest.CAUSES:
                 return Verdict(Status.DAMAGED, manifest.CAUSES[change])
-            was_streamed = bool(entry and (entry.directory_offset or entry.header_size))
+            was_streamed = bool(entry and entry.was_streamed)
             has_tensors = was_streamed or path.suffix == ".safetensors"
             is_usual = not entry and path.suffix == listing.SUFFIX and path.stem in USUAL_NAMES
             if cause := listing.visible_damage(str(path), entry, has_tensors or is_usual):

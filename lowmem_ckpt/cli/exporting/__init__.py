@@ -20,6 +20,7 @@ from lowmem_ckpt.formats.writing import Produced, UnwritableError, prepare, writ
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.store import listing, meta
 from lowmem_ckpt.store.outputs import new_files
+from lowmem_ckpt.store.survey import size_of
 from lowmem_ckpt.streaming.options import StreamOptions, parse_size
 
 _DEFAULT_SHARD_SIZE = parse_size("5GB")
@@ -66,9 +67,7 @@ def export(request: Request, on_progress: Callable[[int], object]) -> Report:
             written = _write_safetensors(inputs, state, request, options)
         else:
             written = _write_folder(inputs, states, request, options)
-        for path in written:
-            inner = path.rglob("*") if path.is_dir() else [path]
-            report.files[path] = sum(file.stat().st_size for file in inner if file.is_file())
+        report.files = {path: size_of(path) for path in written}
     return report
 
 

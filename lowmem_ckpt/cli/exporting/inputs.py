@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from lowmem_ckpt.cli.choosing import require_existing
 from lowmem_ckpt.cli.output import UsageError
 from lowmem_ckpt.errors import CheckpointError, damaged
 from lowmem_ckpt.formats.copying import weights_of
@@ -44,8 +45,7 @@ class Input:
 def choose(
     path: Path, only: list[str] | None, open_files: contextlib.ExitStack, warnings: list[str]
 ) -> list[Input]:
-    if not path.exists():
-        raise UsageError(f"{path} does not exist.")
+    require_existing(path)
     if path.is_file() or is_sharded_folder(path):
         if only and set(only) != {path.stem}:
             raise UsageError(f"--only chooses among a checkpoint's files, and {path} is one file.")
@@ -93,7 +93,7 @@ def _open(
     else:
         with contextlib.closing(Source(path)) as source:
             # Weights whose start is lost must not be passed over as a file of another kind.
-            was_streamed = bool(entry and (entry.directory_offset or entry.header_size))
+            was_streamed = bool(entry and entry.was_streamed)
             is_blank = not any(source.read(0, 64)) and (entry is None or source.size != entry.size)
             has_tensors = was_streamed or is_blank or is_safetensors(source) or holds_tensors(path)
     if not has_tensors:
