@@ -23,6 +23,7 @@ LAYERS = [
     "streaming",
     "torch_private",
     "background",
+    "threads",
     "collector",
     "syncing",
     "errors",
