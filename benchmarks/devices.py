@@ -1,22 +1,44 @@
-"""Waiting for a device, and counting its memory."""
+"""CUDA, on a GPU or on the tests' stand-in: reaching it, waiting for it, counting its memory."""
 
 import contextlib
 import importlib
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
+from typing import TypeVar
 
 import torch
 
-from benchmarks.results import Skipped
+from benchmarks import isolation
+from benchmarks.results import STAND_IN, Skipped
+from tests import stand_in
 
-SIMULATED = "sim:0"
-_SIMULATOR = "tests.simulated_device"
+T = TypeVar("T")
+_INSTANT = "STAND_IN_INSTANT"
+
+
+def on_stand_in(function: Callable[[], T], instant: bool = False) -> T:
+    """Return `function()`, from a process whose CUDA is the stand-in."""
+    if stand_in.is_active() and instant == bool(os.environ.get(_INSTANT)):
+        return isolation.call(function)
+    try:
+        environment = stand_in.environment(**{_INSTANT: "1" if instant else ""})
+    except stand_in.Unavailable as reason:
+        raise Skipped(str(reason)) from None
+    return isolation.call_anew(function, environment)
+
+
+def stand_in_count(name: str) -> int:
+    return importlib.import_module("cuda_stand_in").count(name)
+
+
+def label(device: str) -> str:
+    """What a report calls `device`, so that the stand-in never passes for a GPU."""
+    return STAND_IN if device == "cuda" and stand_in.is_active() else device
 
 
 def set_up(device: str) -> None:
-    if device == SIMULATED:
-        importlib.import_module(_SIMULATOR)  # registers the device, for good
-    elif device == "cuda" and not torch.cuda.is_available():
+    if device == "cuda" and not torch.cuda.is_available():
         raise Skipped("torch finds no CUDA device")
 
 
@@ -28,10 +50,7 @@ def synchronize(device: str) -> None:
 @contextlib.contextmanager
 def count_memory(device: str) -> Iterator[SimpleNamespace]:
     """Yield an object that afterwards has the `peak` and `kept` bytes above the start."""
-    if device == SIMULATED:
-        with importlib.import_module(_SIMULATOR).measure() as used:
-            yield used
-    elif device == "cuda":
+    if device == "cuda":
         # Requested bytes, since the allocator's rounding would blur an exact bound.
         used = SimpleNamespace()
         torch.cuda.reset_peak_memory_stats()

@@ -1,18 +1,21 @@
 """Runs a function in a process of its own.
 
 Children are forked, which saves seconds of imports each. So the parent must run no torch
-operation: a child would inherit a thread pool without its threads, and hang.
+operation: a child would inherit a thread pool without its threads, and hang. Nor may it start CUDA.
 """
 
 import contextlib
 import gc
 import importlib
 import multiprocessing
+import subprocess
+import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks import host_memory
@@ -20,6 +23,7 @@ from benchmarks.results import Skipped
 
 T = TypeVar("T")
 _SAMPLE_SECONDS = 0.002
+_ROOT = Path(__file__).resolve().parents[1]
 
 
 class Failed(Exception):
@@ -36,11 +40,9 @@ def preload(modules: Iterable[str]) -> None:
     gc.freeze()  # or each child's first collection would copy the whole inherited heap
 
 
-def call(
-    function: Callable[[], T], fork: bool = True, samples: list[tuple[float, int]] | None = None
-) -> T:
+def call(function: Callable[[], T], samples: list[tuple[float, int]] | None = None) -> T:
     """Return `function()`. Meanwhile add the time and its resident bytes to `samples`, if given."""
-    context: Any = multiprocessing.get_context("fork" if fork else "spawn")
+    context: Any = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_serve, args=(function, sender))
     child.start()
@@ -48,7 +50,7 @@ def call(
     try:
         while samples is not None and not receiver.poll(_SAMPLE_SECONDS):
             samples.append((time.perf_counter(), host_memory.resident(child.pid)))
-        answer = receiver.recv()
+        return _receive(receiver)
     except EOFError:
         child.join()
         raise Failed(f"the process died with status {child.exitcode}") from None
@@ -56,6 +58,31 @@ def call(
         child.kill()
         child.join()
         receiver.close()
+
+
+def call_anew(function: Callable[[], T], environment: Mapping[str, str]) -> T:
+    """Return `function()` from a new interpreter, for variables that are read only at the start."""
+    ours, theirs = multiprocessing.Pipe()
+    with theirs:
+        command = [sys.executable, "-c", f"import {__name__} as m; m._answer({theirs.fileno()})"]
+        child = subprocess.Popen(command, cwd=_ROOT, env=environment, pass_fds=[theirs.fileno()])
+    with ours, child:
+        try:
+            ours.send(function)
+            return _receive(ours)
+        except (EOFError, ConnectionError):
+            raise Failed(f"the process died with status {child.wait()}") from None
+        finally:
+            child.kill()
+
+
+def _answer(descriptor: int) -> None:
+    connection = Connection(descriptor)
+    _serve(connection.recv(), connection)
+
+
+def _receive(connection: Connection) -> Any:
+    answer = connection.recv()
     if isinstance(answer, Skipped | Failed):
         raise answer
     return answer

@@ -35,7 +35,7 @@ def describe(device: str) -> dict[str, str]:
         "Python": platform.python_version(),
     }
     if device == "cuda":
-        description["GPU"] = isolation.call(_gpu_name, fork=False)
+        description["GPU"] = isolation.call(_gpu_name)
     return description | {library: _version(library) for library in _LIBRARIES}
 
 

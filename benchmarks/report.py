@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
+from benchmarks import devices
 from benchmarks.contenders import CONTENDERS
-from benchmarks.devices import SIMULATED
 from benchmarks.markdown import table
 from benchmarks.results import (
     FLOOR,
@@ -13,6 +13,7 @@ from benchmarks.results import (
     OURS,
     OURS_AS_SAFETENSORS,
     SPEECHBRAIN,
+    STAND_IN,
     ScenarioResult,
 )
 from benchmarks.runner import Settings
@@ -30,9 +31,9 @@ def render(
     machine: Mapping[str, str], settings: Settings, results: _Results, verdicts: Sequence[Verdict]
 ) -> str:
     main = {name: result for name, result in results.items() if SCENARIOS[name].races_peers}
-    simulated = {name: result for name, result in results.items() if result.device == SIMULATED}
+    on_stand_in = {name: r for name, r in results.items() if SCENARIOS[name].on_stand_in}
     listings = {name: result for name, result in results.items() if SCENARIOS[name].action == LIST}
-    shown = main | simulated | listings
+    shown = main | on_stand_in | listings
     others = {name: result for name, result in results.items() if name not in shown}
     blocks = ["# Benchmark", _method(settings)]
     for name, result in main.items():
@@ -46,8 +47,8 @@ def render(
         blocks += ["## Other cases", _other_cases(others)]
     if listings:
         blocks += ["## Listing", "`list_checkpoints()`, warm page cache.", _listings(listings)]
-    if simulated:
-        blocks += ["## Extra device memory", _device_memory(simulated)]
+    if on_stand_in:
+        blocks += ["## Extra device memory", _device_memory(on_stand_in)]
     if problems := _problems(results):
         blocks += ["## Without figures", problems]
     rows = [(v.scenario, v.target, v.status, v.figures) for v in verdicts]
@@ -58,10 +59,13 @@ def render(
 
 def _method(settings: Settings) -> str:
     text = (
-        f"Device: {settings.device}. Each run had its own process and its values were checked. "
+        f"Device: {devices.label(settings.device)}. "
+        "Each run had its own process and its values were checked. "
         f"Times are the best of up to {settings.rounds} interleaved rounds. Memory is the worst, "
         "counted above the start of the clock, mapped pages of files included."
     )
+    if devices.label(settings.device) == STAND_IN:
+        text += " **CUDA is the stand-in, so no time here is a GPU's.**"
     if settings.scale != 1:
         text += f" **Sizes are scaled by {settings.scale:g}; the targets are meant for scale 1.**"
     return text

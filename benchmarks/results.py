@@ -13,6 +13,9 @@ FLOOR = "floor"
 # Each of these is held against the targets.
 OUR_FORMATS = (OURS, OURS_AS_SAFETENSORS)
 
+# In place of "cuda", where that is not a GPU.
+STAND_IN = "stand-in"
+
 Trace = list[tuple[float, int]]  # seconds since the load started, and extra host bytes
 
 

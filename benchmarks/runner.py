@@ -6,12 +6,12 @@ import math
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import checkpoint_files, host_memory, isolation, listing
+from benchmarks import checkpoint_files, devices, host_memory, isolation, listing
 from benchmarks.checkpoint_files import Saved
 from benchmarks.contenders import CHECKPOINTERS, CONTENDERS
 from benchmarks.measure_load import measure_load
@@ -22,6 +22,7 @@ from benchmarks.results import (
     MIB,
     OUR_FORMATS,
     OURS_AS_SAFETENSORS,
+    STAND_IN,
     Measurement,
     Outcome,
     ScenarioResult,
@@ -47,15 +48,49 @@ class Settings:
 def run_scenarios(
     scenarios: Sequence[Scenario], settings: Settings, work_dir: Path
 ) -> dict[str, ScenarioResult]:
-    isolation.preload(
-        ["torch._dynamo"]  # every optimizer imports it, which takes over a second
-        + [module for name in settings.contenders for module in CONTENDERS[name].imports]
-        + [module for scenario in scenarios for module in scenario.workload.imports]
-    )
+    work_dir = work_dir.resolve()
+    results = _run_here([s for s in scenarios if not s.on_stand_in], settings, work_dir)
+    if others := [scenario for scenario in scenarios if scenario.on_stand_in]:
+        results |= _run_on_stand_in(others, replace(settings, device="cuda"), work_dir)
+    return {scenario.name: results[scenario.name] for scenario in scenarios}
+
+
+def _run_on_stand_in(
+    scenarios: Sequence[Scenario], settings: Settings, work_dir: Path
+) -> dict[str, ScenarioResult]:
+    try:
+        return devices.on_stand_in(partial(_run_here, scenarios, settings, work_dir))
+    except Skipped as reason:
+        outcome = Outcome(skipped=str(reason))
+    except isolation.Failed as error:
+        outcome = Outcome(error=str(error))
+    return {
+        scenario.name: ScenarioResult(STAND_IN, dict.fromkeys(_chosen(scenario, settings), outcome))
+        for scenario in scenarios
+    }
+
+
+def _chosen(scenario: Scenario, settings: Settings) -> list[str]:
+    return [name for name in scenario.contenders if name in settings.contenders]
+
+
+def _run_here(
+    scenarios: Sequence[Scenario], settings: Settings, work_dir: Path
+) -> dict[str, ScenarioResult]:
+    for scenario in scenarios:
+        isolation.preload(
+            ["torch._dynamo"]  # every optimizer imports it, which takes over a second
+            + [
+                module
+                for name in _chosen(scenario, settings)
+                for module in CONTENDERS[name].imports
+            ]
+            + [*scenario.workload.imports]
+        )
     results = {}
     for _, same_workload in itertools.groupby(scenarios, lambda scenario: scenario.workload):
         with tempfile.TemporaryDirectory(prefix="checkpoints-", dir=work_dir) as folder:
-            runner = _Runner(settings, Path(folder).resolve())
+            runner = _Runner(settings, Path(folder))
             for scenario in same_workload:
                 results[scenario.name] = runner.run(scenario)
     return results
@@ -70,9 +105,9 @@ class _Runner:
         self._listed_count = math.ceil(LISTED_CHECKPOINTS * settings.scale)
 
     def run(self, scenario: Scenario) -> ScenarioResult:
-        names = [name for name in scenario.contenders if name in self._settings.contenders]
-        device = "cpu" if scenario.action == LIST else scenario.device or self._settings.device
-        result = ScenarioResult(device, {name: Outcome() for name in names})
+        names = _chosen(scenario, self._settings)
+        device = "cpu" if scenario.action == LIST else self._settings.device
+        result = ScenarioResult(devices.label(device), {name: Outcome() for name in names})
         for name in names:
             with self._noting_problems(scenario, name, result):
                 self._prepare(scenario, name, result)
@@ -164,7 +199,7 @@ class _Runner:
         # Removed from here, so that a contender that dies leaves nothing to the next one.
         with tempfile.TemporaryDirectory(dir=self._folder) as parent:
             arguments = CONTENDERS[name], scenario.workload, self._settings.scale, device
-            return _on_device(partial(measure_save, *arguments, Path(parent)), device)
+            return isolation.call(partial(measure_save, *arguments, Path(parent)))
 
     def _load(
         self,
@@ -179,7 +214,7 @@ class _Runner:
         measure = partial(
             measure_load, CONTENDERS[name], scenario, scale, device, *files, only_read
         )
-        return _on_device(measure, device, samples)
+        return isolation.call(measure, samples)
 
     def _typical_trace(self, scenario: Scenario, name: str, device: str, seconds: float) -> Trace:
         """Retry a trace that took far longer than `seconds`, or the plot would belie the table."""
@@ -217,13 +252,6 @@ class _Runner:
             outcome.error = message.replace(sys.prefix, "<environment>")
         if outcome.problem:
             _log(scenario, name, outcome.problem)
-
-
-def _on_device(
-    measure: Callable[[], Measurement], device: str, samples: list[tuple[float, int]] | None = None
-) -> Measurement:
-    # CUDA does not survive a fork, and an import may already have started it.
-    return isolation.call(measure, fork=device != "cuda", samples=samples)
 
 
 def _require(resource: str, needed: int, free: int) -> None:

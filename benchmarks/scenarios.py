@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from benchmarks.contenders import CHECKPOINTERS, CONTENDERS, SAVERS
-from benchmarks.devices import SIMULATED
 from benchmarks.results import FLOOR, OUR_FORMATS, OURS, SPEECHBRAIN
 from benchmarks.workloads import (
     HUGE_TENSOR,
@@ -29,7 +28,7 @@ class Scenario:
     writer: str = SPEECHBRAIN  # of the folder that is listed
     fresh: bool = False  # the optimizer has no state yet
     cold: bool = False  # the files are not in the page cache
-    device: str | None = None  # None: the one named on the command line
+    on_stand_in: bool = False  # whichever device the command line names
     max_rounds: int | None = None
     plotted: bool = False
     # Targets. On a device, the bound on its memory always applies.
@@ -60,14 +59,14 @@ def _main(name: str, title: str, min_speedup: float, fresh: bool) -> Scenario:
     )
 
 
-def _on_simulated_device(name: str, title: str, fresh: bool) -> Scenario:
+def _on_stand_in(name: str, title: str, fresh: bool) -> Scenario:
     return Scenario(
         name,
         title,
         TRANSFORMER,
         (*OUR_FORMATS, SPEECHBRAIN),
         fresh=fresh,
-        device=SIMULATED,
+        on_stand_in=True,
         max_rounds=1,
     )
 
@@ -97,8 +96,8 @@ SCENARIOS = {
         _main("live", "Reload into a live optimizer", min_speedup=3, fresh=False),
         _main("fresh", "Resume into a fresh optimizer", min_speedup=1.5, fresh=True),
         Scenario("cold", "Cold cache, live", TRANSFORMER, cold=True, min_speedup=1),
-        _on_simulated_device("device-live", "Simulated device, live", fresh=False),
-        _on_simulated_device("device-fresh", "Simulated device, fresh", fresh=True),
+        _on_stand_in("device-live", "Stand-in, live", fresh=False),
+        _on_stand_in("device-fresh", "Stand-in, fresh", fresh=True),
         Scenario("small-live", "Small tensors, live", SMALL_TENSORS, min_speedup=1),
         Scenario("small-fresh", "Small tensors, fresh", SMALL_TENSORS, fresh=True, min_speedup=1),
         Scenario("wav2vec2-live", "wav2vec2, live", REAL_MODEL, min_speedup=1),
@@ -125,11 +124,11 @@ SCENARIOS = {
         ),
         Scenario(
             "save-device",
-            "Simulated device, save",
+            "Stand-in, save",
             TRANSFORMER,
             (*OUR_FORMATS, SPEECHBRAIN),
             SAVE,
-            device=SIMULATED,
+            on_stand_in=True,
             max_rounds=1,
             bounds_host_memory=True,
         ),

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from benchmarks.contenders import PEERS
-from benchmarks.devices import SIMULATED
 from benchmarks.results import FLOOR, MIB, OUR_FORMATS, OURS, SPEECHBRAIN, ScenarioResult
 from benchmarks.scenarios import LIST, LOAD, SAVE, SCENARIOS, Scenario
 
@@ -63,7 +62,7 @@ def _targets(
             target + (" beyond the missing state" if missing else ""),
             _host(result, name, missing),
         )
-    if result.device in (SIMULATED, "cuda"):
+    if result.device != "cpu":
         target = "device: the missing state only" if scenario.fresh else "device: 0 bytes"
         yield target, _device(result, name)
 

@@ -123,6 +123,23 @@ def _tiny_transformer(scale: float) -> nn.Module:
     return _transformer(0, depth=1)
 
 
+def _weights(scale: float) -> nn.Module:
+    """Each layer has four matrices, two biases and two norms."""
+    width = 16 * max(1, round(64 * math.sqrt(scale)))
+    layers = (
+        nn.Sequential(
+            nn.RMSNorm(width),
+            nn.Linear(width, 3 * width, bias=False),
+            nn.Linear(width, width, bias=False),
+            nn.RMSNorm(width),
+            nn.Linear(width, 4 * width),
+            nn.Linear(4 * width, width),
+        )
+        for _ in range(32)
+    )
+    return nn.Sequential(*layers)
+
+
 def _small_layers(scale: float) -> nn.Module:
     return nn.Sequential(*(nn.Linear(128, 128) for _ in range(math.ceil(1500 * scale))))
 
@@ -153,6 +170,7 @@ WARM_UP = Workload("warm-up", _tiny_transformer, 0)
 TINY = Workload("tiny", _tiny_layer, 0)
 TRANSFORMER = Workload("transformer", _transformer, 1536 * MIB)
 TENFOLD = Workload("tenfold", _tenfold_transformer, 15 * GIB)
+WEIGHTS = Workload("weights", _weights, 1537 * MIB, has_optimizer=False)
 SMALL_TENSORS = Workload("small-tensors", _small_layers, 284 * MIB)
 HUGE_TENSOR = Workload(
     "huge-tensor", _one_tensor, 1536 * MIB, has_optimizer=False, target_dtype=torch.bfloat16

@@ -54,7 +54,7 @@ def run(settings: Settings, work_dir: Path) -> Study:
         for name, outcome in outcomes.items():
             with tempfile.TemporaryDirectory(dir=work_dir) as folder:
                 measure = partial(_measure, name, settings, Path(folder))
-                outcome.rounds.append(isolation.call(measure, fork=settings.device != "cuda"))
+                outcome.rounds.append(isolation.call(measure))
     size, _ = isolation.call(partial(TRANSFORMER.size, settings.scale))
     rows = [
         (name, f"{outcome.seconds:.3f} s", f"{outcome.worst('host_peak') / MIB:,.0f} MiB")

@@ -27,7 +27,7 @@ def run(settings: Settings, work_dir: Path) -> Study:
     for _ in range(settings.rounds):
         for name, outcome in outcomes.items():
             measure = partial(_measure, name, tokens, settings.device)
-            measurement, weights = isolation.call(measure, fork=settings.device != "cuda")
+            measurement, weights = isolation.call(measure)
             outcome.rounds.append(measurement)
             results.add(weights)
     size = _logit_bytes(tokens)

@@ -1,13 +1,13 @@
 import pytest
 
 from benchmarks.contenders import PEERS
-from benchmarks.devices import SIMULATED
 from benchmarks.results import (
     FLOOR,
     MIB,
     OURS,
     OURS_AS_SAFETENSORS,
     SPEECHBRAIN,
+    STAND_IN,
     Measurement,
     Outcome,
     ScenarioResult,
@@ -93,8 +93,8 @@ def test_a_fresh_optimizer_is_allowed_its_missing_state():
     ("scenario", "missing"), [("device-live", 0), ("device-fresh", 1000), ("save-device", 0)]
 )
 def test_one_byte_too_many_on_the_device_is_a_miss(scenario, missing):
-    assert not missed(scenario, {OURS: took(3, device_peak=missing)}, SIMULATED, missing)
-    assert missed(scenario, {OURS: took(3, device_peak=missing + 1)}, SIMULATED, missing)
+    assert not missed(scenario, {OURS: took(3, device_peak=missing)}, STAND_IN, missing)
+    assert missed(scenario, {OURS: took(3, device_peak=missing + 1)}, STAND_IN, missing)
 
 
 def test_a_peer_that_did_not_run_is_not_beaten():
