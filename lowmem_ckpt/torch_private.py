@@ -59,7 +59,8 @@ def tensor_without_data(
 
 def children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """Unlike `named_children`, this lists a shared module under each of its names."""
-    return {name: child for name, child in module._modules.items() if child is not None}
+    listed = module._modules
+    return {name: child for name, child in listed.items() if child is not None} if listed else {}
 
 
 def is_child_set_to_none(module: torch.nn.Module, name: str) -> bool:
@@ -68,9 +69,19 @@ def is_child_set_to_none(module: torch.nn.Module, name: str) -> bool:
 
 def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """The parameters and persistent buffers that a module itself loads."""
-    skipped = module._non_persistent_buffers_set
-    tensors = [*module._parameters.items(), *module._buffers.items()]
-    return {name: tensor for name, tensor in tensors if tensor is not None and name not in skipped}
+    own: dict[str, torch.Tensor] = {n: p for n, p in module._parameters.items() if p is not None}
+    for name, buffer in module._buffers.items():
+        if buffer is not None and name not in module._non_persistent_buffers_set:
+            own[name] = buffer
+    return own
+
+
+def has_stock_loading(module: torch.nn.Module) -> bool:
+    """Whether no hook or override takes part in loading a module's own tensors."""
+    loader = getattr(module._load_from_state_dict, "__func__", None)
+    return loader is torch.nn.Module._load_from_state_dict and not (
+        module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    )
 
 
 def set_own_tensor(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:

@@ -77,6 +77,15 @@ def test_the_parts_of_a_module():
     assert [torch_private.is_child_set_to_none(parent, name) for name in "acd"] == [0, 1, 0]
 
 
+def test_stock_loading():
+    layers = [nn.Linear(1, 1) for _ in range(4)]
+    layers[1].register_load_state_dict_pre_hook(print)
+    layers[2].register_load_state_dict_post_hook(print)
+    layers[3]._load_from_state_dict = print
+    found = list(map(torch_private.has_stock_loading, [*layers, nn.BatchNorm1d(1)]))
+    assert found == [True, False, False, False, False]
+
+
 def test_load_hooks():
     module = nn.BatchNorm1d(1)
     optimizer = torch.optim.SGD(module.parameters())

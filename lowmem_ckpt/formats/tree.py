@@ -58,6 +58,10 @@ def as_stored_tensor(value: Any) -> StoredTensor | None:
     return value.tensor if type(value) is Call else None
 
 
+def has_text_keys(index: Any) -> bool:
+    return isinstance(index, dict) and set(map(type, index)) <= {str}
+
+
 def _parts(value: Any) -> list[Any] | None:
     kind = type(value)
     if kind in _DICTS:
@@ -70,6 +74,9 @@ def _parts(value: Any) -> list[Any] | None:
 
 
 _NESTED = frozenset((*_DICTS, *_SEQUENCES, Call))
+_is_flat = _NESTED.isdisjoint
+# A container with fewer items is counted again each time, and not remembered.
+_FEW = 8
 
 
 def count_values(value: Any) -> int:
@@ -82,16 +89,23 @@ def count_values(value: Any) -> int:
 
 def _measure(value: Any, depth: int, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
     """Return the number of values in a container, and the number of its levels."""
-    if id(value) not in known and depth < limits.MAX_NESTING:
-        parts = _parts(value) or []
-        count, levels = 1 + len(parts), 0
-        for part in parts:
-            if type(part) in _NESTED:
-                part_count, part_levels = _measure(part, depth + 1, known)
-                count += part_count - 1
-                levels = max(levels, part_levels)
-        known[id(value)] = count, levels + 1
     count, levels = known.get(id(value), (0, 1))
+    if not count and depth < limits.MAX_NESTING:
+        parts = _parts(value) or []
+        count = 1 + len(parts)
+        for part in parts:
+            kind = type(part)
+            if kind not in _NESTED:
+                continue
+            # Most containers are such, as for each module's version or each parameter's state.
+            if kind is dict and len(part) < _FEW and _is_flat(map(type, [*part, *part.values()])):
+                part_count, part_levels = 1 + 2 * len(part), 1
+            else:
+                part_count, part_levels = _measure(part, depth + 1, known)
+            count += part_count - 1
+            if part_levels >= levels:
+                levels = part_levels + 1
+        known[id(value)] = count, levels
     if depth + levels > limits.MAX_NESTING:
         raise limits.beyond("levels of nesting", limits.MAX_NESTING)
     if count > limits.MAX_VALUES:

@@ -15,6 +15,7 @@ from lowmem_ckpt.errors import CheckpointError, CheckpointMismatchError, damaged
 from lowmem_ckpt.formats.dcp.dtensors import has_pickled_shards
 from lowmem_ckpt.formats.dcp.layout import is_sharded_folder, shard_file
 from lowmem_ckpt.formats.tensor_file import TensorFile
+from lowmem_ckpt.formats.tree import has_text_keys
 from lowmem_ckpt.recipe import ranks
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.loaders import load_strictly
@@ -124,9 +125,8 @@ class StateDictStep(Step):
         if ranks.are_several() and is_sharded(self.obj):
             self._require_all_shards()
         super().open(options)
-        index = self.file.index
-        if isinstance(index, dict) and all(type(key) is str for key in index):
-            checkpoints.map_old_state_dict_weights(index, checkpoints.KEYS_MAPPING)
+        if has_text_keys(self.file.index):
+            checkpoints.map_old_state_dict_weights(self.file.index, checkpoints.KEYS_MAPPING)
 
     def _require_all_shards(self) -> None:
         if ddp_prevent_block():

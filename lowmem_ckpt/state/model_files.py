@@ -18,7 +18,7 @@ from lowmem_ckpt import torch_private
 from lowmem_ckpt.errors import CheckpointError, UnsafeCheckpointError, damaged, unsafe
 from lowmem_ckpt.formats.dcp.layout import is_sharded_folder
 from lowmem_ckpt.formats.tensor_file import TensorFile, is_tensor_file
-from lowmem_ckpt.formats.tree import as_stored_tensor, substitute
+from lowmem_ckpt.formats.tree import as_stored_tensor, has_text_keys, substitute
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.mismatch import printable
 from lowmem_ckpt.streaming.options import StreamOptions
@@ -148,13 +148,9 @@ def _open(path: Path, stack: contextlib.ExitStack) -> TensorFile:
     return stack.enter_context(contextlib.closing(TensorFile(path, StreamOptions())))
 
 
-def _has_keys(file: TensorFile) -> bool:
-    return isinstance(file.index, dict) and all(type(key) is str for key in file.index)
-
-
 def _open_state_dict(path: Path, stack: contextlib.ExitStack) -> TensorFile:
     file = _open(path, stack)
-    if not _has_keys(file):
+    if not has_text_keys(file.index):
         raise CheckpointError(f"{path} holds no state dict of a module.")
     return file
 
@@ -204,7 +200,7 @@ def _choose_recoverable(
         if path not in opened and _holds_tensors(path):
             # A hook's own file may name any class. It is no module's state dict then.
             with contextlib.suppress(UnsafeCheckpointError):
-                if _has_keys(file := _open(path, stack)):
+                if has_text_keys((file := _open(path, stack)).index):
                     opened[path] = _with_rest(file, stack)
 
     options = [_joined(path, parts) for path, parts in opened.items()]

@@ -32,6 +32,7 @@ _KNOWN_SOURCES = {
     "torch.nn.modules.module",
     "speechbrain.lobes.models.transformer.Transformer",
 }
+_COPYING_SOURCES = {torch.nn.Module.__module__, _BATCH_NORM, _WEIGHT_NORM}
 
 
 class Problem(NamedTuple):
@@ -52,22 +53,25 @@ def find_problems(
 
 def has_unknown_hooks(module: torch.nn.Module) -> bool:
     """Whether a user's code sees this module's part of the state dict before torch does."""
-    return not _sources(module) <= _KNOWN_SOURCES
+    return not (torch_private.has_stock_loading(module) or _sources(module) <= _KNOWN_SOURCES)
 
 
 def only_copies(module: torch.nn.Module) -> bool:
     """Whether loading a module's own keys, if all are there, copies them and does nothing else."""
-    return (
-        _sources(module) <= {torch.nn.Module.__module__, _BATCH_NORM, _WEIGHT_NORM}
-        and not has_post_hooks(module)
-        and EXTRA_STATE not in expected_keys(module)
+    return not _has_extra_state(module) and (
+        torch_private.has_stock_loading(module)
+        or (_sources(module) <= _COPYING_SOURCES and not has_post_hooks(module))
     )
 
 
 def expected_keys(module: torch.nn.Module) -> list[str]:
     """List what a module itself loads, without its children."""
-    has_extra_state = type(module).set_extra_state is not torch.nn.Module.set_extra_state
-    return [*torch_private.own_tensors(module), *([EXTRA_STATE] if has_extra_state else [])]
+    extra = [EXTRA_STATE] if _has_extra_state(module) else []
+    return [*torch_private.own_tensors(module), *extra]
+
+
+def _has_extra_state(module: torch.nn.Module) -> bool:
+    return type(module).set_extra_state is not torch.nn.Module.set_extra_state
 
 
 def all_expected_keys(module: torch.nn.Module, prefix: str = "") -> Iterator[str]:

@@ -9,7 +9,7 @@ import torch
 
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.formats.tensor_file import TensorFile
-from lowmem_ckpt.formats.tree import Call, as_stored_tensor, substitute
+from lowmem_ckpt.formats.tree import Call, as_stored_tensor, has_text_keys, substitute
 from lowmem_ckpt.state.handles import Loading, can_stream_into
 from lowmem_ckpt.state.loaders import has_own_loader, load_strictly
 from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint, mismatch
@@ -22,6 +22,7 @@ from lowmem_ckpt.state.module_check import (
     only_copies,
 )
 from lowmem_ckpt.state.sharded import reshard
+from lowmem_ckpt.state.weights import walk
 from lowmem_ckpt.state.wrappers import fit_wrappers, fitting_after_hooks
 from lowmem_ckpt.streaming.plan import Copy
 
@@ -39,6 +40,8 @@ def check_module(file: TensorFile, module: torch.nn.Module, name: str) -> None:
 def problems_of(file: TensorFile, module: torch.nn.Module, name: str) -> list[Problem]:
     if not _is_state_dict(file.index):
         raise mismatch(file.path, name, ["the file holds no state dict of a module"])
+    if _plain_copies(file.index, module) is not None:
+        return []
     return find_problems(file, module, fit_wrappers(file.index, module, _hooked(module)))
 
 
@@ -62,9 +65,14 @@ def restore_module(file: TensorFile, module: torch.nn.Module, name: str) -> None
 def stream_into(file: TensorFile, module: torch.nn.Module, strict: bool) -> Any:
     """Act as `module.load_state_dict`, with its errors and its missing and unexpected keys."""
     reshard(module)
-    hooked = _hooked(module)
-    saved = fit_wrappers(file.index, module, hooked) if _is_state_dict(file.index) else file.index
-    if not hooked and (copies := _plain_copies(saved, module)) is not None:
+    saved, copies = file.index, None
+    if not has_own_loader(module, torch.nn.Module):
+        copies = _plain_copies(saved, module)
+    if copies is None:
+        hooked = _hooked(module)
+        saved = fit_wrappers(saved, module, hooked) if _is_state_dict(saved) else saved
+        copies = None if hooked else _plain_copies(saved, module)
+    if copies is not None:
         file.fill(copies)
         return [], []
     loading = Loading(file)
@@ -86,27 +94,29 @@ def _plain_copies(saved: Any, root: torch.nn.Module) -> list[Copy] | None:
     It filters all keys for each child, which with a thousand layers takes longer than the read.
     """
     is_stock = root.load_state_dict.__module__ == torch.nn.Module.__module__
-    if not (is_stock and isinstance(saved, dict) and all(map(only_copies, root.modules()))):
-        return None
-    if torch.__future__.get_swap_module_params_on_conversion():
+    swaps = torch.__future__.get_swap_module_params_on_conversion()
+    if swaps or not (is_stock and isinstance(saved, dict)):
         return None
     copies, unused = [], len(saved)
-    for key, target in live_tensors(root):
-        unused -= 1
-        if saved.get(key) is target:  # It stands in for one that was left out.
-            continue
-        stored = as_stored_tensor(saved.get(key))
-        if not (stored and can_stream_into(target) and target.shape == stored.shape):
+    for prefix, module in walk(root):
+        if not only_copies(module):
             return None
-        copies.append((stored, target))
+        for name, target in torch_private.own_tensors(module).items():
+            unused -= 1
+            value = saved.get(prefix + name)
+            if value is target:  # It stands in for one that was left out.
+                continue
+            stored = as_stored_tensor(value)
+            if not (stored and can_stream_into(target) and target.shape == stored.shape):
+                return None
+            copies.append((stored, target))
     return None if unused else copies
 
 
-def live_tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    for name, tensor in torch_private.own_tensors(module).items():
-        yield prefix + name, tensor
-    for name, child in torch_private.children(module).items():
-        yield from live_tensors(child, f"{prefix}{name}.")
+def live_tensors(root: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    for prefix, module in walk(root):
+        for name, tensor in torch_private.own_tensors(module).items():
+            yield prefix + name, tensor
 
 
 def _hooked(root: torch.nn.Module) -> set[torch.nn.Module]:
@@ -142,12 +152,12 @@ def _copying_before_hooks(
 
 
 def _is_state_dict(index: Any) -> bool:
-    if not isinstance(index, dict) or not all(type(key) is str for key in index):
+    if not has_text_keys(index):
         return False
     metadata = torch_private.get_metadata(index)
     return metadata is None or (
-        isinstance(metadata, dict)
-        and all(type(key) is str and isinstance(item, dict) for key, item in metadata.items())
+        has_text_keys(metadata)
+        and all(issubclass(kind, dict) for kind in set(map(type, metadata.values())))
     )
 
 

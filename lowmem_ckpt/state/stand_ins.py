@@ -35,9 +35,10 @@ def standing_in(
 
 def tied_to_saved(file: TensorFile, module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """The live tensors that the file lacks, but fills under another name."""
-    if not isinstance(file.index, dict):
+    index = file.index
+    if not isinstance(index, dict) or all(key in index for key, _ in live_tensors(module)):
         return {}
-    saved = {without_wrappers(str(key)) for key in file.index}
+    saved = {without_wrappers(str(key)) for key in index}
     live = dict(live_tensors(module))
     lacking = {key: tensor for key, tensor in live.items() if without_wrappers(key) not in saved}
     filled = {_identity(live[key]) for key in live.keys() - lacking.keys()} if lacking else set()
