@@ -1,41 +1,79 @@
 """The records of a zip file: where each one's bytes start, and its checksum."""
 
-import io
 import struct
 import zipfile
+from collections.abc import Iterator
 
 from zlib_ng import zlib_ng
 
 from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError
 from lowmem_ckpt.formats import limits
+from lowmem_ckpt.formats.zip_directory import Directory
 from lowmem_ckpt.streaming.source import Inflater, Source
 from lowmem_ckpt.streaming.stored import DamagedRecordError, Record
 
 MAGIC = b"PK\x03\x04"
-_DIRECTORY_MAGIC = b"PK\x01\x02"
+# torch pads each local header, so that the data starts at a multiple of this.
+ALIGNMENT = 64
+HAS_DESCRIPTOR = 0x8
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # magic, length of the name, length of the extra field
-_UTF8_NAME = 0x800
+# A local header without its name. The padding is an extra field, with four bytes of its own.
+LEAST_PADDED = _LOCAL_HEADER.size + 4
+_DESCRIPTOR_SIZE = 16
 _ENCRYPTED = 0x1
 # Deflate cannot shrink anything further.
 _MAX_DEFLATE_RATIO = 1032
-# The records that torch adds to those of the tensors, with room to spare.
-_OTHER_RECORDS = 64
+# How many local headers are read, evenly spread, even if all offsets follow from the directory.
+_SAMPLES = 32
+# Local headers within this many bytes are read in one call.
+_NEIGHBOURHOOD = 16 * 1024
+
+# The offset of a local header, the name that it must have, and the record behind it.
+_Header = tuple[int, bytes, Record]
 
 
 class UnsupportedZipError(DamagedCheckpointError):
     """A zip that torch cannot read either. A user's own hook may be able to."""
 
 
-def read_records(source: Source, limited: bool = True) -> dict[str, Record]:
-    """Read the directory and every local header."""
-    entries = _read_directory(source, limited)
-    for entry in entries:
-        if not 0 <= entry.header_offset < source.size:
-            raise DamagedCheckpointError(f"record {entry.filename!r} lies outside the file")
-        source.prefetch(entry.header_offset, _LOCAL_HEADER.size)
-    records = {entry.filename: _locate(source, entry) for entry in entries}
-    if len(records) < len(entries):
-        raise DamagedCheckpointError("two of its records have the same name")
+def read_records(source: Source, limited: bool = True, derive: bool = False) -> dict[str, Record]:
+    """Read the directory and the local headers, which say where the data starts.
+
+    `derive` is for a caller that will compare the data with its checksums. It leaves a header
+    unread where torch's padding would make the record end just where the next one starts.
+    """
+    directory = Directory(source, limited)
+    spacing = -(-directory.rough_count // _SAMPLES) if derive else 1
+    records: dict[str, Record] = {}
+    unread: list[_Header] = []
+    derived: list[tuple[Record, int]] = []
+    # Equal sizes share one object.
+    sizes: dict[int, int] = {}
+    last: _Header | None = None
+    last_end = 0
+    for number, (name, raw, flags, method, crc, packed, size, offset) in enumerate(directory):
+        if last and offset != last_end:
+            unread.append(last)
+        if name in records:
+            raise DamagedCheckpointError("two of its records have the same name")
+        if not 0 <= offset < source.size:
+            raise DamagedCheckpointError(f"record {name!r} lies outside the file")
+        start = offset + LEAST_PADDED + len(raw)
+        start += -start % ALIGNMENT
+        # torch writes 0 where it was told to compute no checksum.
+        record = records[name] = Record(name, start, sizes.setdefault(size, size), crc or None)
+        if method or packed != size or flags & _ENCRYPTED:
+            _note_packing(record, flags, method, packed)
+        elif crc and flags & HAS_DESCRIPTOR:
+            last, last_end = (offset, raw, record), start + size + _DESCRIPTOR_SIZE
+            if number % spacing and last_end < directory.offset:
+                continue
+            derived.append((record, start))
+        last = None
+        unread.append((offset, raw, record))
+    _locate(source, [*unread, last] if last else unread)
+    if derive and any(record.offset != start for record, start in derived):
+        return read_records(source, limited)  # It only looks like torch's layout.
     return records
 
 
@@ -50,10 +88,9 @@ def first_name(source: Source) -> bytes:
 def first_name_in_directory(source: Source) -> str:
     """Return the name of the record that starts the file, as a zip directory at its end has it."""
     try:
-        entries = _read_directory(source, limited=True)
+        return next((name for name, *_, offset in Directory(source, True) if offset == 0), "")
     except CheckpointError:
         return ""
-    return next((entry.filename for entry in entries if entry.header_offset == 0), "")
 
 
 def read_whole(source: Source, record: Record, verify: bool) -> bytes:
@@ -70,65 +107,49 @@ def read_whole(source: Source, record: Record, verify: bool) -> bytes:
     return bytes(data)
 
 
-def _read_directory(source: Source, limited: bool) -> list[zipfile.ZipInfo]:
-    try:
-        with zipfile.ZipFile(_DirectoryFile(source, limited)) as archive:
-            return archive.infolist()
-    except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
-        raise DamagedCheckpointError(
-            f"it is cut short, or its zip directory is broken ({error})"
-        ) from None
-
-
-def _locate(source: Source, entry: zipfile.ZipInfo) -> Record:
-    # torch writes 0 where it was told to compute no checksum.
-    record = Record(entry.filename, 0, entry.file_size, entry.CRC or None)
-    # Only the local header says where the data starts: it is padded, and zip tools rewrite it.
-    name = entry.orig_filename.encode("utf-8" if entry.flag_bits & _UTF8_NAME else "cp437")
-    header = source.read(entry.header_offset, _LOCAL_HEADER.size + len(name))
-    if not header.startswith(MAGIC) or header[_LOCAL_HEADER.size :] != name or not name:
-        raise DamagedRecordError(record, "has a broken header")
-    _, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
-    record.offset = entry.header_offset + _LOCAL_HEADER.size + name_length + extra_length
-
-    if entry.flag_bits & _ENCRYPTED:
+def _note_packing(record: Record, flags: int, method: int, packed: int) -> None:
+    """Accept a deflated record, and raise for any other that is not plainly stored."""
+    if flags & _ENCRYPTED:
         raise UnsupportedZipError(f"record {record.name!r} is marked as encrypted")
-    if entry.compress_type == zipfile.ZIP_DEFLATED:
-        record.deflated_size = entry.compress_size
-        plausible = record.size <= entry.compress_size * _MAX_DEFLATE_RATIO
-    elif entry.compress_type == zipfile.ZIP_STORED:
-        plausible = record.size == entry.compress_size
-    else:
+    if method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise UnsupportedZipError(
-            f"record {record.name!r} is neither stored nor deflated (method {entry.compress_type})"
+            f"record {record.name!r} is neither stored nor deflated (method {method})"
         )
-    if not plausible or record.offset + entry.compress_size > source.size:
+    if method == zipfile.ZIP_STORED or record.size > packed * _MAX_DEFLATE_RATIO:
         raise DamagedRecordError(record, "is cut short")
-    return record
+    record.deflated_size = packed
 
 
-class _DirectoryFile(io.RawIOBase):
-    """Shows a source to `zipfile`, and refuses a huge directory before it is parsed."""
+def _locate(source: Source, headers: list[_Header]) -> None:
+    """Set the offset of each record from its local header."""
+    groups = list(_neighbours(headers))
+    for start, end, _ in groups:
+        source.prefetch(start, end - start)
+    for start, end, group in groups:
+        data = source.read(start, end - start)
+        for offset, name, record in group:
+            at = offset - start + _LOCAL_HEADER.size
+            if not (name and data.startswith(name, at) and data.startswith(MAGIC, offset - start)):
+                raise DamagedRecordError(record, "has a broken header")
+            _, name_length, extra_length = _LOCAL_HEADER.unpack_from(data, offset - start)
+            record.offset = start + at + name_length + extra_length
+            packed = record.size if record.deflated_size is None else record.deflated_size
+            if record.offset + packed > source.size:
+                raise DamagedRecordError(record, "is cut short")
 
-    def __init__(self, source: Source, limited: bool) -> None:
-        self._source = source
-        self._limited = limited
-        self._position = 0
 
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._source.size)[whence]
-        if position < 0:
-            raise zipfile.BadZipFile("an offset points before the start of the file")
-        self._position = position
-        return position
-
-    def read(self, size: int | None = -1) -> bytes:
-        remaining = self._source.size - self._position
-        size = remaining if size is None or size < 0 else min(size, remaining)
-        if self._limited and size > limits.MAX_INDEX_BYTES:
-            raise limits.beyond("bytes in its zip directory", limits.MAX_INDEX_BYTES)
-        data = self._source.read(self._position, size)
-        if self._limited and data.count(_DIRECTORY_MAGIC) > limits.MAX_TENSORS + _OTHER_RECORDS:
-            raise limits.beyond("tensors", limits.MAX_TENSORS)
-        self._position += len(data)
-        return bytes(data)
+def _neighbours(headers: list[_Header]) -> Iterator[tuple[int, int, list[_Header]]]:
+    """Group headers, with the range of the file that holds each group."""
+    group: list[_Header] = []
+    start = end = 0
+    for header in headers:
+        offset = header[0]
+        if group and not end <= offset < start + _NEIGHBOURHOOD:
+            yield start, end, group
+            group = []
+        if not group:
+            start = offset
+        group.append(header)
+        end = offset + _LOCAL_HEADER.size + len(header[1])
+    if group:
+        yield start, end, group

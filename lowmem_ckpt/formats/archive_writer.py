@@ -1,5 +1,6 @@
 """Writes a zip as torch does: stored records, aligned for mapping, each followed by its CRC."""
 
+import functools
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,33 +15,40 @@ from lowmem_ckpt.streaming.sink import Destination
 from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.writer import combined_crc, write_segments
 
-_ALIGNMENT = 64
 # A size, offset or count from these on is kept in a zip64 field.
 _MAX_32, _MAX_16 = 0xFFFF_FFFF, 0xFFFF
 _VERSION = 45
-_HAS_DESCRIPTOR = 0x8
 _FIRST_OF_1980 = 0x21
-# version, flags, method, time, date, CRC, both sizes, lengths of the name and of the extra field
-_SHARED_FIELDS = struct.Struct("<5H3I2H")
-_LOCAL_SIZE = len(archive.MAGIC) + _SHARED_FIELDS.size
-_EXTRA_HEAD = struct.Struct("<2sH")
+# version, flags, method, time and date
+_SHARED_FIELDS = struct.pack("<5H", _VERSION, archive.HAS_DESCRIPTOR, 0, 0, _FIRST_OF_1980)
+# The CRC and both sizes are left to the descriptor. The lengths of name and extra field follow.
+_LOCAL_START = archive.MAGIC + _SHARED_FIELDS + bytes(12)
+_LOCAL = struct.Struct(f"<{len(_LOCAL_START)}s2H")
+# Then the CRC, both sizes, the lengths of the name and of the extra field, and the offset.
+_LISTED_START = struct.pack("<4sH", b"PK\x01\x02", _VERSION) + _SHARED_FIELDS
+_LISTED = struct.Struct(f"<{len(_LISTED_START)}s3I2H10xI")
+_DESCRIPTOR, _LONG_DESCRIPTOR = struct.Struct("<4s3I"), struct.Struct("<4sI2Q")
+_PADDINGS = [struct.pack("<2sH", b"FB", size) + b"Z" * size for size in range(archive.ALIGNMENT)]
+# This extra field says that the descriptor has long sizes.
+_LONG_SIZES = struct.pack("<2sH16x", b"\x01\0", 16)
 
 
 class Archive:
     def __init__(self, records: Mapping[str, Segment]) -> None:
         self._entries: list[_Entry] = []
         self._segments: list[Segment] = []
-        offset = 0
+        # Where the last data ends, and the next header starts.
+        end = offset = 0
+        last = None
         for name, data in records.items():
-            entry = _Entry(name.encode("ascii"), offset, data)
-            header, descriptor_size = entry.local_header(), len(entry.descriptor())
+            entry = _Entry(name.encode("ascii"), offset, data, last)
+            start = offset + _LOCAL.size + len(name) + len(entry.extra())
             self._entries.append(entry)
-            self._segments += (
-                Segment(header, len(header)),
-                data,
-                Segment(entry.descriptor, descriptor_size),
-            )
-            offset += len(header) + data.size + descriptor_size
+            self._segments += (Segment(entry, start - end), data)
+            last, end = data, start + data.size
+            offset = end + (_DESCRIPTOR if data.size < _MAX_32 else _LONG_DESCRIPTOR).size
+        if last is not None:
+            self._segments.append(Segment(functools.partial(_descriptor, last), offset - end))
         self._directory_offset = offset
 
     def resembles(self, source: Source) -> bool:
@@ -59,11 +67,14 @@ class Archive:
 
     def segments(self) -> list[Segment]:
         """All of it, to be written among other data."""
-        return [*self._segments, Segment(self._directory, len(self._directory()))]
+        return [*self._segments, Segment(lambda: bytes(self._directory()), len(self._directory()))]
 
-    def _directory(self) -> bytes:
-        listed = b"".join(entry.in_directory() for entry in self._entries)
-        return listed + _end(len(self._entries), self._directory_offset, len(listed))
+    def _directory(self) -> bytearray:
+        listed = bytearray()
+        for entry in self._entries:
+            listed += entry.in_directory()
+        listed += _end(len(self._entries), self._directory_offset, len(listed))
+        return listed
 
 
 @dataclass(slots=True)
@@ -71,37 +82,32 @@ class _Entry:
     name: bytes
     offset: int
     data: Segment
+    data_before: Segment | None
 
-    def local_header(self) -> bytes:
-        # The field says that the descriptor has long sizes.
-        extra = _zip64(0, 0) if self.data.size >= _MAX_32 else b""
-        end = self.offset + _LOCAL_SIZE + len(self.name) + len(extra) + _EXTRA_HEAD.size
-        padding = -end % _ALIGNMENT
-        extra += _EXTRA_HEAD.pack(b"FB", padding) + b"Z" * padding
-        return archive.MAGIC + self._shared_fields(0, 0, extra) + self.name + extra
+    def __call__(self) -> bytes:
+        """Return all that lies between the data before and this entry's."""
+        before, extra = self.data_before, self.extra()
+        header = _LOCAL.pack(_LOCAL_START, len(self.name), len(extra)) + self.name + extra
+        return header if before is None else _descriptor(before) + header
 
-    def descriptor(self) -> bytes:
-        size = self.data.size
-        layout = "<4sI2Q" if size >= _MAX_32 else "<4s3I"
-        return struct.pack(layout, b"PK\x07\x08", self.data.crc, size, size)
+    def extra(self) -> bytes:
+        sizes = b"" if self.data.size < _MAX_32 else _LONG_SIZES
+        end = self.offset + archive.LEAST_PADDED + len(self.name) + len(sizes)
+        return sizes + _PADDINGS[-end % archive.ALIGNMENT]
 
     def in_directory(self) -> bytes:
-        size = self.data.size
-        large = [number for number in (size, size, self.offset) if number >= _MAX_32]
-        extra = _zip64(*large) if large else b""
-        return b"".join(
-            [
-                struct.pack("<4sH", b"PK\x01\x02", _VERSION),
-                self._shared_fields(self.data.crc, min(size, _MAX_32), extra),
-                struct.pack("<3H2I", 0, 0, 0, 0, min(self.offset, _MAX_32)),
-                self.name,
-                extra,
-            ]
-        )
+        name, size, offset, extra = self.name, self.data.size, self.offset, b""
+        if size >= _MAX_32 or offset >= _MAX_32:
+            extra = _zip64(*[number for number in (size, size, offset) if number >= _MAX_32])
+            size, offset = min(size, _MAX_32), min(offset, _MAX_32)
+        crc = self.data.crc
+        fixed = _LISTED.pack(_LISTED_START, crc, size, size, len(name), len(extra), offset)
+        return fixed + name + extra
 
-    def _shared_fields(self, crc: int, size: int, extra: bytes) -> bytes:
-        constant = (_VERSION, _HAS_DESCRIPTOR, 0, 0, _FIRST_OF_1980)
-        return _SHARED_FIELDS.pack(*constant, crc, size, size, len(self.name), len(extra))
+
+def _descriptor(data: Segment) -> bytes:
+    layout = _DESCRIPTOR if data.size < _MAX_32 else _LONG_DESCRIPTOR
+    return layout.pack(b"PK\x07\x08", data.crc, data.size, data.size)
 
 
 def _zip64(*numbers: int) -> bytes:

@@ -5,6 +5,7 @@ Whatever the `safetensors` library refuses is refused here, and so are repeated 
 
 import json
 import math
+import operator
 import re
 import struct
 from collections.abc import Callable
@@ -40,6 +41,10 @@ START_SIZE = 4096
 _START = re.compile(rb'.{4}\0{4}[ \t\n\r]*\{[ \t\n\r]*("|\}|\Z)', re.DOTALL)
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _MAX_UINT64 = 2**64 - 1
+_FIELDS = 3
+_are_integers = frozenset([int]).issuperset
+# Twice as fast as calling a NamedTuple.
+_new_tuple = tuple.__new__
 
 Read = Callable[[int, int], bytes | bytearray]
 
@@ -69,7 +74,7 @@ def is_surely_safetensors(start: bytes | bytearray) -> bool:
     return is_safetensors(start) and (b'"__metadata__"' in start or b'"data_offsets"' in start)
 
 
-def read_text(read: Read, file_size: int) -> bytes:
+def read_text(read: Read, file_size: int) -> bytes | bytearray:
     """Return the header, unparsed. `read` takes an offset and a size."""
     if file_size < LENGTH.size:
         raise DamagedCheckpointError("it is cut short")
@@ -80,10 +85,10 @@ def read_text(read: Read, file_size: int) -> bytes:
         )
     if LENGTH.size + length > file_size:
         raise DamagedCheckpointError("it is cut short")
-    return bytes(read(LENGTH.size, length))
+    return read(LENGTH.size, length)
 
 
-def parse(text: bytes, file_size: int) -> Header:
+def parse(text: bytes | bytearray, file_size: int) -> Header:
     try:
         content = _parse_json(text)
     except (ValueError, RecursionError) as error:
@@ -94,7 +99,10 @@ def parse(text: bytes, file_size: int) -> Header:
     metadata = {} if metadata is None else metadata
     if type(metadata) is not dict or any(type(value) is not str for value in metadata.values()):
         raise DamagedCheckpointError(f"its {METADATA} does not map text to text")
-    tensors = {name: _entry(name, fields) for name, fields in content.items()}
+    tensors = content
+    for name, fields in content.items():
+        if type(fields) is not Entry:
+            tensors[name] = _entry(name, fields)
     surplus = file_size - LENGTH.size - len(text) - _data_size(tensors)
     if surplus < 0:
         raise DamagedCheckpointError("it is cut short")
@@ -103,24 +111,43 @@ def parse(text: bytes, file_size: int) -> Header:
     return Header(tensors, metadata)
 
 
-def _parse_json(text: bytes) -> Any:
+def _parse_json(text: bytes | bytearray) -> Any:
     content = json.loads(
         text.decode(),
-        object_pairs_hook=_without_repeats,
+        object_pairs_hook=_Objects().make,
         parse_constant=_finite,
         parse_float=_finite,
         parse_int=_integer if b"-0" in text else None,
     )
-    if _SURROGATE.search(text):  # Half of a pair fails here.
+    if b"\\u" in text and _SURROGATE.search(text):  # Half of a pair fails here.
         json.dumps(content, ensure_ascii=False).encode()
     return content
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    content = dict(pairs)
-    if len(content) < len(pairs):
-        raise ValueError("a key occurs twice")
-    return content
+class _Objects:
+    """Turns the usual entry into an `Entry` as soon as it is parsed, which takes far less room."""
+
+    def __init__(self) -> None:
+        # The checked entry for each dtype and shape.
+        self._first: dict[tuple[Any, ...], Entry] = {}
+
+    def make(self, pairs: list[tuple[str, Any]]) -> dict[str, Any] | Entry:
+        content = dict(pairs)
+        if len(content) < len(pairs):
+            raise ValueError("a key occurs twice")
+        if len(content) != _FIELDS:
+            return content
+        try:
+            shape, (start, end) = content["shape"], content["data_offsets"]
+            # To Python, 1.0 and true are equal to 1.
+            if type(shape) is list and _are_integers(map(type, (start, end, *shape))):
+                form = content["dtype"], end - start, *shape
+                first = self._first.get(form) or self._first.setdefault(form, _entry("", content))
+                if start >= 0 and end <= _MAX_UINT64:
+                    return _new_tuple(Entry, (first[0], first[1], start, end))
+        except (DamagedCheckpointError, KeyError, TypeError, ValueError):
+            pass  # If it is an entry at all, it is refused once its name is known.
+        return content
 
 
 def _integer(digits: str) -> int | float:
@@ -141,7 +168,7 @@ def _entry(name: str, fields: Any) -> Entry:
             is_valid = is_valid and type(number) is int and 0 <= number <= _MAX_UINT64
     except (KeyError, TypeError, ValueError):
         is_valid = False
-    if not is_valid or (len(fields) > 3 and not _can_be_ignored(fields)):
+    if not is_valid or (len(fields) > _FIELDS and not _can_be_ignored(fields)):
         raise DamagedCheckpointError(f"the entry of {name!r} in its header is not well formed")
     if dtype not in DTYPES:
         raise DamagedCheckpointError(f"{name!r} has the unknown dtype {dtype!r}")
@@ -159,6 +186,8 @@ def _entry(name: str, fields: Any) -> Entry:
 
 def _can_be_ignored(value: Any, depth: int = 0) -> bool:
     """Further fields mean nothing, but the library still has to parse them."""
+    if type(value) is Entry:  # It only looks like one, and had two levels.
+        return depth + 1 < limits.MAX_NESTING
     if type(value) in (dict, list):
         items = value.values() if type(value) is dict else value
         return depth < limits.MAX_NESTING and all(_can_be_ignored(v, depth + 1) for v in items)
@@ -167,8 +196,11 @@ def _can_be_ignored(value: Any, depth: int = 0) -> bool:
 
 def _data_size(tensors: dict[str, Entry]) -> int:
     position = 0
-    for start, end, name in sorted((e.start, e.end, name) for name, e in tensors.items()):
+    # Writers list them in this order, which then takes no time to sort.
+    for entry in sorted(tensors.values(), key=operator.itemgetter(2, 3)):
+        _, _, start, end = entry
         if start != position:
+            name = next(name for name in tensors if tensors[name] is entry)
             fault = "overlaps another tensor" if start < position else "comes after a hole"
             raise DamagedCheckpointError(f"the data of {name!r} {fault}")
         position = end

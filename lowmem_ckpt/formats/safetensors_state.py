@@ -21,7 +21,7 @@ from lowmem_ckpt.streaming.stored import StoredTensor
 
 KEY = "lowmem_ckpt.state"
 
-_AS_THEY_ARE = frozenset([type(None), bool, int, str])
+_json = json.JSONEncoder(separators=(",", ":")).encode
 _DICTS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
 _BYTES = {kind.__name__: kind for kind in (bytes, bytearray)}
@@ -32,7 +32,7 @@ Place = tuple[Any, ...]
 
 
 def dotted(place: Place) -> str:
-    return ".".join(map(str, place))
+    return str(place[0]) if len(place) == 1 else ".".join(map(str, place))
 
 
 def unsupported(place: Place, what: str) -> UnwritableError:
@@ -41,39 +41,44 @@ def unsupported(place: Place, what: str) -> UnwritableError:
     )
 
 
-def encode(state: Any, add_tensor: Callable[[Place, Any], str]) -> str:
+def encode(value: Any, add_tensor: Callable[[Place, Any], str], place: Place = ()) -> str:
     """`add_tensor` returns the name under which the file will hold a tensor."""
-
-    def walk(value: Any, place: Place) -> Any:
-        kind = type(value)
-        if kind in _AS_THEY_ARE:
-            return value
-        if kind is Produced:
-            return {"tensor": add_tensor(place, value)}
-        if isinstance(value, torch.Tensor):
-            tag = "Parameter" if kind is torch.nn.Parameter else "tensor"
-            flags = {"requires_grad": True} if value.requires_grad else {}
-            return {tag: add_tensor(place, value), **flags}
-        if len(place) >= limits.MAX_NESTING:
-            raise RecursionError
-        if kind in _DICTS.values():
-            items: list[Any] = []
-            for key, item in value.items():
-                inner = (*place, key)
-                items += (walk(key, inner), walk(item, inner))
-            attributes = getattr(value, "__dict__", None)
-            extra = {"attributes": walk(attributes, place)} if attributes else {}
-            return {kind.__name__: items, **extra}
-        if kind is list or kind in _SEQUENCES.values():
-            # The order of a set changes from one process to the next.
-            ordered = sorted(value, key=repr) if kind in (set, frozenset) else value
-            items = [walk(item, (*place, number)) for number, item in enumerate(ordered)]
-            return items if kind is list else {kind.__name__: items}
-        if isinstance(value, np.number | np.bool_) and type(value.item()) is not kind:
-            return walk(value.item(), place)
-        return _encode_value(value, place)
-
-    return json.dumps(walk(state, ()), separators=(",", ":"), check_circular=False)
+    # Text at once: objects for `json.dumps` would take several hundred bytes for each tensor.
+    kind = type(value)
+    if kind is str:
+        return _json(value)
+    if kind is int:
+        return str(value)
+    if kind is Produced:
+        return f'{{"tensor":{_json(add_tensor(place, value))}}}'
+    if isinstance(value, torch.Tensor):
+        tag = "Parameter" if kind is torch.nn.Parameter else "tensor"
+        flags = ',"requires_grad":true' if value.requires_grad else ""
+        return f'{{"{tag}":{_json(add_tensor(place, value))}{flags}}}'
+    if value is None or kind is bool:
+        return _json(value)
+    if len(place) >= limits.MAX_NESTING:
+        raise RecursionError
+    if kind in _DICTS.values():
+        pairs = []
+        for key, item in value.items():
+            inner = (*place, key)
+            pairs.append(f"{encode(key, add_tensor, inner)},{encode(item, add_tensor, inner)}")
+        listed = ",".join(pairs)
+        del pairs
+        attributes = getattr(value, "__dict__", None)
+        extra = f',"attributes":{encode(attributes, add_tensor, place)}' if attributes else ""
+        return f'{{"{kind.__name__}":[{listed}]{extra}}}'
+    if kind is list or kind in _SEQUENCES.values():
+        # The order of a set changes from one process to the next.
+        ordered = sorted(value, key=repr) if kind in (set, frozenset) else value
+        listed = ",".join(
+            [encode(item, add_tensor, (*place, number)) for number, item in enumerate(ordered)]
+        )
+        return f"[{listed}]" if kind is list else f'{{"{kind.__name__}":[{listed}]}}'
+    if isinstance(value, np.number | np.bool_) and type(value.item()) is not kind:
+        return encode(value.item(), add_tensor, place)
+    return _json(_encode_value(value, place))
 
 
 def _encode_value(value: Any, place: Place) -> Any:
@@ -96,9 +101,9 @@ def decode(text: str, tensors: Mapping[str, StoredTensor]) -> Any:
         index = json.loads(text, object_hook=decoder.decode)
     except (ArithmeticError, LookupError, RuntimeError, StopIteration, TypeError, ValueError) as e:
         raise DamagedCheckpointError(f"{KEY} in its metadata is not well formed ({e!r})") from None
-    if added := {name: tensors[name] for name in tensors if name not in decoder.used}:
+    if decoder.unused:
         index = index if isinstance(index, dict) else {}
-        for name, stored in added.items():
+        for name, stored in decoder.unused.items():
             index[name] = stored
     tree.count_values(index)
     if decoder.holes:
@@ -115,12 +120,16 @@ class _Hole:
 class _Decoder:
     def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
         self._tensors = tensors
-        self.used: set[str] = set()
+        self.unused = dict(tensors)
+        self._keys: dict[str, str] = {}
         # A stand-in for each tensor that was removed, until a dict drops it with its key.
         self.holes: dict[_Hole, str] = {}
 
     def decode(self, fields: dict[str, Any]) -> Any:
-        kind, content = next(iter(fields.items()))
+        kind = next(iter(fields))
+        content = fields[kind]
+        if kind == "tensor" and len(fields) == 1 and content in self.unused:
+            return self.unused.pop(content)
         if kind in ("tensor", "Parameter"):
             return self._tensor(content, kind, bool(fields.get("requires_grad")))
         if kind in _DICTS:
@@ -128,6 +137,10 @@ class _Decoder:
             for key, value in zip(content[::2], content[1::2], strict=True):
                 if type(value) is _Hole:
                     del self.holes[value]
+                elif type(key) is str:
+                    # A key is often a tensor's name too, or occurs in many dicts. One copy will do.
+                    is_name = type(value) is StoredTensor and value.record.name == key
+                    made[value.record.name if is_name else self._keys.setdefault(key, key)] = value
                 else:
                     made[key] = value
             if "attributes" in fields:
@@ -140,7 +153,7 @@ class _Decoder:
         return _VALUES[kind](content)
 
     def _tensor(self, name: str, kind: str, requires_grad: bool) -> Any:
-        self.used.add(name)
+        self.unused.pop(name, None)
         stored = self._tensors.get(name)
         if stored is None:
             hole = _Hole()

@@ -3,7 +3,7 @@
 import functools
 import json
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from lowmem_ckpt.streaming.writer import combined_crc, write_segments
 _CODES = {dtype: code for code, dtype in TORCH_DTYPES.items()}
 # The header is written last, when the checksums are known, so it gets pages of its own.
 _PAGE = 4096
+_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
 
 def freeze(obj: Any) -> Frozen:
@@ -35,33 +36,44 @@ def freeze(obj: Any) -> Frozen:
     if len(found.by_name) > limits.MAX_TENSORS:
         raise UnwritableError(f"it has more than {limits.MAX_TENSORS:,} tensors")
     # The widest first, so that each is aligned for readers that map the file.
-    tensors = dict(sorted(found.by_name.items(), key=lambda item: -item[1].dtype.itemsize))
+    tensors, ties = found.by_name, found.ties
+    del found
+    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
     # transformers insists on "format".
-    metadata = {**found.ties, "format": "pt", safetensors_state.KEY: state}
-    rest = _rest_of_header(metadata, tensors)
-    length = len(safetensors_seal.sealed([0] * len(tensors), rest))
+    metadata = {**ties, "format": "pt", safetensors_state.KEY: state}
+    rest = _rest_of_header(metadata, names, tensors)
+    length = safetensors_seal.sealed_size(len(names), rest)
     padding = -(LENGTH.size + length) % _PAGE
     if length + padding > safetensors_header.MAX_BYTES:
         raise UnwritableError(
             f"its names and its values other than tensors take {length:,} bytes, "
             f"and safetensors allows {safetensors_header.MAX_BYTES:,}"
         )
-    return Frozen(list(tensors.values()), functools.partial(_File, rest + b" " * padding))
+    rest += b" " * padding
+    return Frozen([tensors[name] for name in names], functools.partial(_File, rest))
 
 
 def _rest_of_header(
-    metadata: Mapping[str, str], tensors: Mapping[str, torch.Tensor | Produced]
-) -> bytes:
-    content: dict[str, Any] = {METADATA: metadata}
-    position = 0
-    for name, tensor in tensors.items():
-        code, shape, end = _CODES[tensor.dtype], list(tensor.shape), position + tensor.nbytes
-        if code == PAIRED:
-            shape[-1] *= 2
-        content[name] = {"dtype": code, "shape": shape, "data_offsets": (position, end)}
-        position = end
-    text = json.dumps(content, separators=(",", ":"), ensure_ascii=False, check_circular=False)
-    return text.removeprefix(f'{{"{METADATA}":{{').encode()
+    metadata: Mapping[str, str], names: list[str], tensors: Mapping[str, torch.Tensor | Produced]
+) -> bytearray:
+    text = bytearray(_json(metadata).removeprefix("{").encode())
+    described: dict[object, str] = {}
+    start = 0
+    for name in names:
+        tensor = tensors[name]
+        form, end = (tensor.dtype, tensor.shape), start + tensor.nbytes
+        fields = described.get(form) or described.setdefault(form, _fields(*form))
+        text += f',{_json(name)}:{{{fields},"data_offsets":[{start},{end}]}}'.encode()
+        start = end
+    text += b"}"
+    return text
+
+
+def _fields(dtype: torch.dtype, shape: Sequence[int]) -> str:
+    code, sizes = _CODES[dtype], list(shape)
+    if code == PAIRED:
+        sizes[-1] *= 2
+    return f'"dtype":"{code}","shape":[{",".join(map(str, sizes))}]'
 
 
 class _Tensors:
@@ -71,6 +83,7 @@ class _Tensors:
         self.by_name: dict[str, torch.Tensor | Produced] = {}
         # The names that are left out, as the library's `save_model` notes them.
         self.ties: dict[str, str] = {}
+        # The first name at each address, and the later ones by all that tells tensors apart.
         self._names: dict[Hashable, str] = {}
         self._own_keys = state if isinstance(state, dict) else {}
 
@@ -78,7 +91,9 @@ class _Tensors:
         if fault := _fault(tensor):
             raise unsupported(place, fault)
         name = self._free_name(place)
-        kept = self._names.setdefault(_identity(tensor) or name, name)
+        kept = self._names.setdefault(_address(tensor) or name, name)
+        if kept != name and (identity := _identity(tensor)) != _identity(self.by_name[kept]):
+            kept = self._names.setdefault(identity, name)
         if kept == name:
             self.by_name[name] = tensor
         elif not name.startswith("lowmem_ckpt."):
@@ -86,7 +101,10 @@ class _Tensors:
         return kept
 
     def _free_name(self, place: Place) -> str:
-        name = wanted = dotted(place).encode(errors="backslashreplace").decode() or "tensor"
+        wanted = dotted(place) or "tensor"
+        if not wanted.isascii():
+            wanted = wanted.encode(errors="backslashreplace").decode()
+        name = wanted
         number = 1
         # `{"a": {"b": x}}` must not take the name of `{"a.b": y}`.
         while (
@@ -100,19 +118,23 @@ class _Tensors:
         return name
 
 
+def _address(tensor: torch.Tensor | Produced) -> Hashable:
+    if isinstance(tensor, Produced):
+        return tensor
+    return tensor.data_ptr() or (tensor.numel() and (id(tensor),))
+
+
 def _identity(tensor: torch.Tensor | Produced) -> Hashable:
     if isinstance(tensor, Produced):
         return tensor
-    if not (address := tensor.data_ptr()):
-        return id(tensor) if tensor.numel() else None
     flags = tensor.is_conj(), tensor.is_neg()
-    return address, tensor.device, tensor.dtype, tensor.shape, tensor.stride(), flags
+    return _address(tensor), tensor.device, tensor.dtype, tensor.shape, tensor.stride(), flags
 
 
 def _fault(tensor: torch.Tensor | Produced) -> str | None:
-    if tensor.dtype not in _CODES:
+    if (code := _CODES.get(tensor.dtype)) is None:
         return f"a tensor of {tensor.dtype}"
-    if isinstance(tensor, torch.Tensor):
+    if not isinstance(tensor, Produced):
         kind = type(tensor)
         if kind is not torch.Tensor and kind is not torch.nn.Parameter and _is_special(tensor):
             return f"of type {kind.__module__}.{kind.__qualname__}"
@@ -122,7 +144,7 @@ def _fault(tensor: torch.Tensor | Produced) -> str | None:
             return "a tensor without data, on the meta device"
         if _was_freed(tensor):
             return "a tensor whose storage was freed"
-    if _CODES[tensor.dtype] == PAIRED and not tensor.shape:
+    if code == PAIRED and not tensor.shape:
         return f"a scalar of {tensor.dtype}"
     return None
 
@@ -141,10 +163,10 @@ def _was_freed(tensor: torch.Tensor) -> bool:
 
 
 class _File:
-    def __init__(self, rest: bytes, data: list[Segment]) -> None:
+    def __init__(self, rest: bytearray, data: list[Segment]) -> None:
         self._rest = rest
         self._data = data
-        self._header_size = len(self._header())
+        self._header_size = LENGTH.size + safetensors_seal.sealed_size(len(data), rest)
         self._size = self._header_size + sum(segment.size for segment in data)
 
     def resembles(self, source: Source) -> bool:
@@ -156,13 +178,13 @@ class _File:
 
     def write(self, sink: Destination, options: StreamOptions) -> Written:
         write_segments(sink, self._data, options, self._header_size)
-        header = self._header()
-        sink.write([memoryview(header)], 0)
-        crc = zlib_ng.crc32(header)
+        seal = safetensors_seal.seal([segment.crc for segment in self._data], self._rest)
+        start = LENGTH.pack(self._header_size - LENGTH.size) + seal
+        sink.write([memoryview(start), memoryview(self._rest)], 0)
+        crc = zlib_ng.crc32(self._rest, zlib_ng.crc32(start))
         return Written(
-            self._size, combined_crc(self._data, crc), header_size=len(header), header_crc32=crc
+            self._size,
+            combined_crc(self._data, crc),
+            header_size=self._header_size,
+            header_crc32=crc,
         )
-
-    def _header(self) -> bytes:
-        text = safetensors_seal.sealed((segment.crc for segment in self._data), self._rest)
-        return LENGTH.pack(len(text)) + text

@@ -120,6 +120,12 @@ class TensorFile:
             else:
                 self._reader.verify(self._records[share])
 
+    def verify_headers(self) -> None:
+        """Check the local headers of a zip. A load does without most, but `torch.load` does not."""
+        if self.format == "torch" and torch_layouts.is_zip(self._source):
+            with _naming(self.path):
+                archive.read_records(self._source)
+
     def load(self, node: Any) -> Any:
         """Make a part of the index real, on the CPU."""
         done: dict[int, Any] = {}
@@ -186,7 +192,7 @@ def verify_if_zip(source: Source, options: StreamOptions) -> None:
     """Check a file of unknown format, as far as it has checksums of its own."""
     with _naming(source.path):
         if is_surely_safetensors(source.read(0, START_SIZE)):
-            _, records = safetensors_reader.read_records(source, options.verify)
+            records = safetensors_reader.read_records(source, options.verify)
             Reader(source, options).verify(records.values())
             return
         try:

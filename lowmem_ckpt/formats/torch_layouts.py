@@ -53,8 +53,9 @@ def read_contents(source: Source, verify: bool) -> Contents:
 
 
 def _read_zip(source: Source, verify: bool) -> Contents:
-    records = archive.read_records(source)
-    indexes = [name for name in records if name.rpartition("/")[2] == _INDEX]
+    records = archive.read_records(source, derive=verify)
+    ending = f"/{_INDEX}"
+    indexes = [name for name in records if name.endswith(ending) or name == _INDEX]
     if len(indexes) != 1:
         raise DamagedCheckpointError(f"it is a zip with {len(indexes)} records named {_INDEX}")
     folder = indexes[0].removesuffix(_INDEX)
@@ -63,7 +64,7 @@ def _read_zip(source: Source, verify: bool) -> Contents:
         byteorder = archive.read_whole(source, marker, verify)
         if byteorder not in (b"little", b"big"):
             raise DamagedRecordError(marker, "names no byte order")
-    used: dict[str, Record] = {}
+    used: dict[Record, None] = {}
 
     def find_record(key: str, size: int) -> Record:
         record = records.get(f"{folder}data/{key}")
@@ -71,13 +72,13 @@ def _read_zip(source: Source, verify: bool) -> Contents:
             raise DamagedCheckpointError(f"record {f'{folder}data/{key}'!r} is missing")
         if record.size != size:
             raise DamagedRecordError(record, f"has {record.size} bytes instead of {size}")
-        used[key] = record
+        used[record] = None
         return record
 
     vocabulary = TorchVocabulary(find_record, swapped=byteorder.decode() != sys.byteorder)
     pickled = archive.read_whole(source, records[indexes[0]], verify)
-    index, _ = pickle_machine.parse(pickled, 0, vocabulary)
-    return Contents(index, list(used.values()))
+    index, _ = pickle_machine.parse(pickled, 0, vocabulary, vocabulary.learn)
+    return Contents(index, list(used))
 
 
 def _read_old_format(source: Source) -> Contents:

@@ -9,7 +9,7 @@ from lowmem_ckpt import torch_private
 from lowmem_ckpt.errors import DamagedCheckpointError, UnsafeCheckpointError
 from lowmem_ckpt.formats import limits, numpy_scalars
 from lowmem_ckpt.formats.limits import MAX_DIMENSIONS, MAX_INT64
-from lowmem_ckpt.formats.pickle_machine import expect
+from lowmem_ckpt.formats.pickle_machine import Repeat, expect
 from lowmem_ckpt.formats.tree import Call, StoredStorage, as_stored_tensor, count_values
 from lowmem_ckpt.streaming.stored import Record, StoredTensor
 
@@ -75,12 +75,28 @@ class TorchVocabulary:
         if self._numpy_dtypes:
             raise untrusted(numpy_scalars.DTYPE_NAME)
 
-    def _describe(
-        self, storage: Any, offset: Any, shape: Any, stride: Any, dtype: Any = None
-    ) -> StoredTensor:
+    def learn(self, made: Any) -> Repeat | None:
+        if type(made) is not StoredTensor:
+            return None
+        find_record, count, size = self._find_record, self._count_tensor, made.record.size
+        dtype, shape, stride, offset = made.dtype, made.shape, made.stride, made.offset
+
+        def repeat(key: str) -> StoredTensor:
+            record = find_record(key, size)
+            count()
+            return StoredTensor(record, dtype, shape, stride, offset, made.swapped)
+
+        return repeat
+
+    def _count_tensor(self) -> None:
         self._tensors += 1
         if self._tensors > limits.MAX_TENSORS:
             raise limits.beyond("tensors", limits.MAX_TENSORS)
+
+    def _describe(
+        self, storage: Any, offset: Any, shape: Any, stride: Any, dtype: Any = None
+    ) -> StoredTensor:
+        self._count_tensor()
         if type(storage) is not StoredStorage:
             raise TypeError("a tensor has no storage")
         dtype = dtype or storage.dtype

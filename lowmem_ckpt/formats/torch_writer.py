@@ -1,5 +1,6 @@
 """`torch.save`, on threads and without a copy of any tensor on the host."""
 
+import contextlib
 import functools
 import io
 import pickle
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lowmem_ckpt import torch_private
+from lowmem_ckpt.formats import plain_pickler
 from lowmem_ckpt.formats.archive_writer import Archive
 from lowmem_ckpt.formats.canonical import canonical
 from lowmem_ckpt.formats.layout import Frozen
@@ -18,11 +20,15 @@ from lowmem_ckpt.streaming.produced import Produced
 from lowmem_ckpt.streaming.segments import Segment
 from lowmem_ckpt.streaming.stored import contiguous_stride
 
-# The only one that `torch.load(weights_only=True)` reads.
-_PROTOCOL = 2
-
 
 def freeze(obj: Any) -> Frozen:
+    with contextlib.suppress(plain_pickler.NotPlainError):
+        index, storages = plain_pickler.dump(obj)
+        return Frozen([*storages], functools.partial(_archive, index))
+    return _freeze_any(obj)
+
+
+def _freeze_any(obj: Any) -> Frozen:
     index = io.BytesIO()
     pickler = _Pickler(index)
     pickler.dump(canonical(obj, {}))
@@ -52,7 +58,7 @@ _STORAGES = frozenset([_Storage, torch.TypedStorage, torch.UntypedStorage])
 
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, _PROTOCOL)
+        super().__init__(file, plain_pickler.PROTOCOL)
         self.contents: list[Content] = []
         self._keys: dict[tuple[int, torch.dtype], str] = {}
         self._kinds = torch_private.storage_classes()
@@ -64,7 +70,8 @@ class _Pickler(pickle.Pickler):
         """Describe an ordinary tensor as torch would, but faster."""
         if type(obj) is Produced:
             return self._reduce_produced(obj)
-        if type(obj) is not torch.Tensor or obj.dtype not in self._kinds or not _is_ordinary(obj):
+        is_known = type(obj) is torch.Tensor and obj.dtype in self._kinds
+        if not (is_known and plain_pickler.is_ordinary(obj)):
             return NotImplemented
         storage = _Storage(obj.untyped_storage(), self._kinds[obj.dtype], obj.dtype)
         layout = obj.storage_offset(), tuple(obj.shape), obj.stride()
@@ -90,12 +97,3 @@ class _Pickler(pickle.Pickler):
             return ("storage", kind, key, "cpu", memory.nbytes // dtype.itemsize)
         location = torch.serialization.location_tag(memory)
         return ("storage", kind, key, location, memory.nbytes() // dtype.itemsize)
-
-
-def _is_ordinary(tensor: torch.Tensor) -> bool:
-    return (
-        (tensor.is_cpu or tensor.is_cuda)
-        and tensor.layout == torch.strided
-        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-        and not vars(tensor)
-    )

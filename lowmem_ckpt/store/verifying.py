@@ -239,6 +239,7 @@ def _verify_contents(path: Path, has_tensors: bool) -> bool:
         try:
             if has_tensors or holds_tensors(path):
                 with contextlib.closing(TensorFile(path, _READING)) as file:
+                    file.verify_headers()
                     file.verify()
                     tensors = stored_tensors(file.index).values()
                     return is_zip(source) or any(t.record.crc is not None for t in tensors)

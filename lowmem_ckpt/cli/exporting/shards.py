@@ -87,7 +87,7 @@ def write_index(path: Path, shards: list[str]) -> None:
     weight_map, total = {}, 0
     for shard in shards:
         with contextlib.closing(Source(path.parent / shard)) as source:
-            _, records = safetensors_reader.read_records(source, verify=True)
+            records = safetensors_reader.read_records(source, verify=True)
         weight_map.update(dict.fromkeys(records, shard))
         total += sum(record.size for record in records.values())
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
