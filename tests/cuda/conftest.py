@@ -32,13 +32,17 @@ def workers(tmp_path_factory):
         }
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def worker(request):
-    if is_worker():
-        return None
     on_stand_in = needs_stand_in(request.node)
     request.node.user_properties.append(("device", "stand-in" if on_stand_in else "GPU"))
     return request.getfixturevalue("workers")[on_stand_in]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if not is_worker():
+        item.fixturenames = ["worker"]  # Its own are set up where it runs.
 
 
 def pytest_pyfunc_call(pyfuncitem):

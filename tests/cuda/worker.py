@@ -33,7 +33,7 @@ class Worker:
 
     def __init__(self, folder, on_stand_in):
         self._folder, self._on_stand_in = folder, on_stand_in
-        self._process = None
+        self._process, self._is_spoiled = None, False
 
     def __enter__(self):
         return self
@@ -46,7 +46,7 @@ class Worker:
         if self._process is None:
             self._start()
         try:
-            if untouched:
+            if untouched or self._is_spoiled:
                 self._channel.send(_NEW_FORK)
             self._channel.send(test_id)
             if not self._channel.poll(PATIENCE):
@@ -56,14 +56,13 @@ class Worker:
             self._stop()
             log = (self._folder / "log").read_text(errors="replace")
             outcome, text = "failed", f"The worker crashed or hangs ({error!r}):\n{log}"
+        # An error of CUDA's sticks to its process.
+        self._is_spoiled = self._on_stand_in and (untouched or outcome == "failed")
+        if outcome == "failed" and not self._on_stand_in:
+            self._stop()
         if outcome == "skipped":
             pytest.skip(text)
         if outcome == "failed":
-            # An error of CUDA's sticks to its process.
-            if self._on_stand_in and self._process:
-                self._channel.send(_NEW_FORK)
-            else:
-                self._stop()
             where = "the stand-in" if self._on_stand_in else "the GPU"
             pytest.fail(f"On {where}:\n{text}", pytrace=False)
 

@@ -1,6 +1,7 @@
 """Says, once, what keeps a resumed run from being exact."""
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -44,9 +45,24 @@ class Caveats:
                 "rounding on three ranks or more. With --find_unused_parameters it does not."
             )
 
+    def check_objects(self, objects: Iterable[tuple[str, object]]) -> None:
+        for path, obj in objects:
+            if _has_cudnn_dropout(obj):
+                self.log(
+                    f"cuDNN keeps the random state of the dropout in `{path}` where nothing can "
+                    "save it. Stack RNNs of one layer with `torch.nn.Dropout` between them, or set "
+                    "`torch.backends.cudnn.enabled = False`."
+                )
+
     def check_validation(self, loader: object) -> None:
         if isinstance(loader, LoopedLoader):
             self.log("a looped validation set starts anew, so validation gets other batches.")
+
+
+def _has_cudnn_dropout(obj: object) -> bool:
+    if not (isinstance(obj, torch.nn.RNNBase) and obj.dropout and obj.num_layers > 1):
+        return False
+    return torch.backends.cudnn.enabled and any(weight.is_cuda for weight in obj.parameters())
 
 
 def _regroups(module: object) -> bool:

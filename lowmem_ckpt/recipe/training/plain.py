@@ -10,6 +10,8 @@ from speechbrain import Stage
 # Recipes keep statistics in dicts by stage.
 _STAGE_KEYS = {stage: f"<{stage}>" for stage in Stage}
 _STAGES = {key: stage for stage, key in _STAGE_KEYS.items()}
+# In the dict that stands for a tensor on a device: that device's index, less the current one's.
+_DEVICE_OFFSET = "<device offset>"
 
 
 class NotPlainError(TypeError):
@@ -24,7 +26,10 @@ def copy_of(value: Any, depth: int = 0, *, scalars_only: bool = False) -> Any:
     if isinstance(value, np.bool_ | np.integer | np.float16 | np.float32 | np.float64):
         return value.item()
     if kind is torch.Tensor and not (scalars_only and value.numel() > 1):
-        return value.detach().to("cpu", copy=True)
+        values = value.detach().to("cpu", copy=True)
+        if value.is_cpu:
+            return values
+        return {_DEVICE_OFFSET: value.device.index - _current_index(value.device), "values": values}
     if depth < 16:  # It may contain itself.
         copy = functools.partial(copy_of, depth=depth + 1, scalars_only=scalars_only)
         if kind in (list, tuple):
@@ -34,13 +39,29 @@ def copy_of(value: Any, depth: int = 0, *, scalars_only: bool = False) -> Any:
     raise NotPlainError(kind.__name__)
 
 
-def revived(value: Any) -> Any:
-    """Return a result of `copy_of` with the keys that it had."""
+def revived(value: Any, home: torch.device) -> Any:
+    """Return a result of `copy_of` with the keys that it had, and its tensors on their devices.
+
+    A rank may have another GPU now, or none. So `home` takes the place of its former device.
+    """
     if type(value) in (list, tuple):
-        return type(value)(map(revived, value))
+        return type(value)(revived(item, home) for item in value)
+    if type(value) is dict and _DEVICE_OFFSET in value:
+        return value["values"].to(_beside(home, value[_DEVICE_OFFSET]))
     if type(value) is dict:
-        return {_STAGES.get(key, key): revived(item) for key, item in value.items()}
+        return {_STAGES.get(key, key): revived(item, home) for key, item in value.items()}
     return value
+
+
+def _current_index(device: torch.device) -> int:
+    """A backend with one device, such as MPS, need not say which is current."""
+    return getattr(torch.get_device_module(device), "current_device", lambda: 0)()
+
+
+def _beside(home: torch.device, offset: int) -> torch.device:
+    index = (home.index or 0) + offset
+    exists = 0 <= index < torch.get_device_module(home).device_count()
+    return torch.device(home.type, index) if offset and exists else home
 
 
 def are_equal(first: Any, second: Any) -> bool:

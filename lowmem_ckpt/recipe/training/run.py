@@ -139,6 +139,7 @@ class Run:
         brain = self._brain
         self._snapshots.add_loader("train_set", passes.inner(loader))
         self._caveats.check_setup(brain, self._counter, loader)
+        self._caveats.check_objects(self._snapshots.objects())
         start, record = self._take_resume(loader)
         if start in (Start.NEXT_BATCH, Start.VALIDATION):
             assert record is not None

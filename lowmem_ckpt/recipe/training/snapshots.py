@@ -9,7 +9,7 @@ from speechbrain.dataio.dataloader import LoopedLoader
 from speechbrain.dataio.sampler import DynamicBatchSampler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from lowmem_ckpt.recipe.training import carriers, generators, private
+from lowmem_ckpt.recipe.training import carriers, generators, plain, private
 
 Snapshot = dict[str, Any]
 
@@ -63,7 +63,11 @@ class Snapshots:
 
     def restore(self, snapshot: Snapshot) -> None:
         self._had_workers = set(snapshot["workers"])
-        self._set_objects(snapshot["objects"])
+        states = snapshot["objects"]
+        if not generators.fits_devices(snapshot["generators"], self.devices):
+            # They would be on another device than the batches. The augmenter draws new ones.
+            states = {key: state for key, state in states.items() if not key.endswith(":masks")}
+        self._set_objects(states)
         # Last, since an augmenter draws numbers as it finds its place.
         if self.is_own:
             generators.set_global_states(snapshot["generators"], self.devices)
@@ -87,18 +91,23 @@ class Snapshots:
         self._waiting = {key: state for key, state in states.items() if key.startswith(unseen)}
         for key, kind, obj in self._carriers():
             if key in states and (self.is_own or kind.name in ("stopper", "scaler")):
-                kind.set(obj, states[key])
+                kind.set(obj, plain.revived(states[key], torch.device(self._brain.device)))
 
     def _carriers(self) -> list[tuple[str, carriers.Kind, Any]]:
+        recoverables = self._brain.checkpointer.recoverables.values()
+        saved = {id(obj) for obj in recoverables if isinstance(obj, torch.GradScaler)}
+        return [
+            (f"{path}:{kind.name}", kind, obj)
+            for path, obj in self.objects()
+            if id(obj) not in saved and (kind := carriers.kind_of(obj))
+        ]
+
+    def objects(self) -> Iterator[tuple[str, Any]]:
+        """Yield each object that training can reach, once, with its path."""
         brain = self._brain
         # With `set_epoch`, which only this sampler gets, a plan is made anew.
         sampler = getattr(brain.train_sampler, "sampler", None)
         seen = {id(sampler)} if isinstance(sampler, DynamicBatchSampler) else set()
-        saved = {
-            id(obj)
-            for obj in brain.checkpointer.recoverables.values()
-            if isinstance(obj, torch.GradScaler)
-        }
         roots = {
             "epoch_counter": self._epoch_counter,
             "hparams": _by_name(vars(brain.hparams) if hasattr(brain, "hparams") else {}),
@@ -107,12 +116,8 @@ class Snapshots:
             "brain": _by_name(vars(brain)),
             **self._loaders,
         }
-        found = []
         for name, root in roots.items():
-            for path, obj in _walk(name, root, seen, name in LOADERS, 0):
-                if id(obj) not in saved and (kind := carriers.kind_of(obj)):
-                    found.append((f"{path}:{kind.name}", kind, obj))
-        return found
+            yield from _walk(name, root, seen, name in LOADERS, 0)
 
 
 def forget_early_stopping(snapshot: Snapshot) -> None:

@@ -64,7 +64,7 @@ class Handover:
     """
 
     def __init__(self, brain: Any) -> None:
-        self._attributes = vars(brain)
+        self._brain, self._attributes = brain, vars(brain)
         self._names: set[str] = set()
         self._before: dict[str, tuple[Any, list[Any]]] | None = None
 
@@ -88,7 +88,7 @@ class Handover:
 
     def restore(self, values: dict[str, Any]) -> None:
         self._names.update(values)
-        self._attributes.update(plain.revived(values))
+        self._attributes.update(plain.revived(values, torch.device(self._brain.device)))
 
     def summaries(self) -> dict[str, Any]:
         """Like `values`, but leave out what cannot be stored, and batches."""
@@ -105,7 +105,7 @@ class Handover:
         """
         before = dict(self._attributes)
         self.restore(values)
-        lent = {name: self._attributes[name] for name in values if type(values[name]) is not dict}
+        lent = {k: v for k, v in self._attributes.items() if k in values and type(v) is not dict}
 
         def take_back() -> None:
             for name, value in lent.items():

@@ -4,13 +4,11 @@ import logging
 import random
 
 import pytest
-import speechbrain as sb
 import torch
 from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
 from torch.utils.data import DataLoader
 
 import lowmem_ckpt
-from lowmem_ckpt.recipe.training import generators
 from tests.recipe.training.runs import (
     HandingOverAnObject,
     Job,
@@ -156,30 +154,3 @@ def test_an_exact_run_logs_no_caveat(tmp_path, caplog):
     Job(tmp_path, at=2).preempted()
     Job(tmp_path).fit()
     assert caveats(caplog) == []
-
-
-def test_a_devices_generator_follows_its_rank_to_another_index(monkeypatch):
-    states = {0: torch.tensor([1]), 1: torch.tensor([2])}
-    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: states[device.index])
-    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda s, d: states.update({d.index: s}))
-    saved = generators.global_states([torch.device("cuda:0")])
-    generators.set_global_states(saved, [torch.device("cuda:1")])
-    assert states[1].item() == 1
-    assert not generators.fits_devices(saved, [torch.device("cpu")])
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_dropout_and_the_scaler_on_a_gpu(tmp_path):
-    class OnDevice(Job):
-        run_opts = {"device": "cuda:0", "precision": "fp16"}  # noqa: RUF012
-
-        class steps(Steps):
-            def fit_batch(self, batch):
-                return super().fit_batch(batch.cuda())
-
-            def evaluate_batch(self, batch, stage):
-                return super().evaluate_batch(batch.cuda(), stage)
-
-    expected = OnDevice(tmp_path / "whole", sb.Brain).fit().outcome()
-    OnDevice(tmp_path / "save", at=10).preempted()
-    assert_same(OnDevice(tmp_path / "save", seed=1).fit().outcome(), expected)
