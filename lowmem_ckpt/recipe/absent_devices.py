@@ -1,7 +1,8 @@
 """Lets hooks read tensors that were saved on a device that this machine lacks.
 
 SpeechBrain's schedulers call `torch.load` without `map_location`, so one loss that was still on
-the GPU would keep their files from loading anywhere else.
+the GPU would keep their files from loading anywhere else, and make every rank open a context on
+rank 0's GPU.
 """
 
 import contextlib
@@ -36,8 +37,18 @@ def _register() -> None:
 def _restore(storage: Any, location: str) -> Any:
     if not _active.get() or location == "cpu":
         return None
+    if _is_another_ranks_gpu(location):
+        return storage.cuda()
     try:
         torch.empty(0, device=location)
     except (AssertionError, ImportError, RuntimeError):
         return storage
     return None
+
+
+def _is_another_ranks_gpu(location: str) -> bool:
+    """Whether this process has chosen a GPU for itself, and has nothing on that one."""
+    if not torch.cuda.is_initialized() or torch.cuda.current_device() == 0:
+        return False
+    is_present = location in (f"cuda:{index}" for index in range(torch.cuda.device_count()))
+    return is_present and not torch.cuda.memory_reserved(location)

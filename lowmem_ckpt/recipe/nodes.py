@@ -8,7 +8,7 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from speechbrain.utils.distributed import ddp_broadcast, get_local_rank, if_main_process
+from speechbrain.utils.distributed import get_local_rank, if_main_process
 
 from lowmem_ckpt.recipe import ranks
 from lowmem_ckpt.store import listing, publishing
@@ -59,19 +59,21 @@ def _send(folder: Path | None, names: Collection[str]) -> None:
             if path.is_symlink():
                 target = path.readlink()
                 is_inside = target.is_relative_to(folder.absolute())
-                ddp_broadcast((name, os.path.relpath(target, path.parent) if is_inside else target))
+                ranks.broadcast(
+                    (name, os.path.relpath(target, path.parent) if is_inside else target)
+                )
             elif path.is_dir():
-                ddp_broadcast((name, None))
+                ranks.broadcast((name, None))
             else:
                 with open(path, "rb") as file:
                     for _ in range(0, path.stat().st_size or 1, _PIECE):
-                        ddp_broadcast((name, file.read(_PIECE)))
+                        ranks.broadcast((name, file.read(_PIECE)))
     finally:
-        ddp_broadcast(None)
+        ranks.broadcast(None)
 
 
 def _receive(folder: Path | None, held: Collection[str]) -> None:
-    messages = iter(lambda: ddp_broadcast(None), None)
+    messages = iter(lambda: ranks.broadcast(None), None)
     try:
         for name, content in messages:
             if folder is None or name in held:

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 import traceback
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,6 +23,8 @@ T = TypeVar("T")
 _PATIENCE = datetime.timedelta(seconds=5)
 # What SpeechBrain gives its own group. gloo's half hour may not cover a large save on a slow disk.
 _TIMEOUT = datetime.timedelta(hours=2)
+# How long ranks try to reach each other by gloo. Well below NCCL's own limit of ten minutes.
+_TRIAL_TIMEOUT = datetime.timedelta(minutes=2)
 _MESSAGE_SIZE = 4096
 _FAILED = b"!"
 
@@ -100,6 +103,14 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def broadcast(value: T) -> T:
+    """Return the `value` of rank 0."""
+    values = [value]
+    if can_talk():
+        dist.broadcast_object_list(values, src=0, group=_group())
+    return values[0]
+
+
 def on_any(*flags: bool) -> list[bool]:
     """Return for each flag whether any rank has set it. This is cheap enough for every batch."""
     if not can_talk():
@@ -111,20 +122,41 @@ def on_any(*flags: bool) -> list[bool]:
 
 
 def _sendable(tensor: torch.Tensor, group: Any) -> torch.Tensor:
-    return tensor.to(torch.accelerator.current_accelerator()) if group is None else tensor
+    if group is not None or "cpu:" in dist.get_backend_config():
+        return tensor
+    return tensor.to(torch.accelerator.current_accelerator())
 
 
 def _group() -> Any:
-    """With gloo, a group of our own, so that a report cannot be taken for a hook's collective.
+    """A gloo group of our own, or None for the default group where gloo does not work.
 
-    A cluster that is set up for NCCL alone may be unable to form one, and another NCCL group
-    would take device memory.
+    NCCL would put each message on the GPU, and open buffers for every peer on rank 0. And in a
+    group apart, a report cannot be taken for a hook's collective.
     """
-    if "gloo" not in dist.get_backend_config():
-        return None
     if dist.group.WORLD not in _side_groups:
-        _side_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        with contextlib.ExitStack() as trial:
+            works = "gloo" in dist.get_backend_config() or _try_gloo(trial)
+            group = dist.new_group(backend="gloo", timeout=_TIMEOUT) if works else None
+        _side_groups[dist.group.WORLD] = group
     return _side_groups[dist.group.WORLD]
+
+
+def _try_gloo(trial: contextlib.ExitStack) -> bool:
+    """A cluster that is set up for NCCL alone may fail at this, perhaps on one node only."""
+    try:
+        group = dist.new_group(backend="gloo", timeout=_TRIAL_TIMEOUT)
+        trial.callback(dist.destroy_process_group, group)
+        # It succeeds only if all have joined, so all ranks come to one answer.
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=group)
+    except RuntimeError as error:
+        warnings.warn(
+            "Not all ranks could be reached by gloo, so checkpoints are coordinated through the "
+            "default group, which takes device memory. Set GLOO_SOCKET_IFNAME to the network "
+            f"interface that joins the nodes. The error was: {error}",
+            stacklevel=2,
+        )
+        return False
+    return True
 
 
 def _announce(group: Any, message: bytes) -> tuple[list[torch.Tensor], Any]:
