@@ -144,7 +144,7 @@ def _group() -> Any:
 def _try_gloo(trial: contextlib.ExitStack) -> bool:
     """A cluster that is set up for NCCL alone may fail at this, perhaps on one node only."""
     try:
-        group = dist.new_group(backend="gloo", timeout=_TRIAL_TIMEOUT)
+        group: Any = dist.new_group(backend="gloo", timeout=_TRIAL_TIMEOUT)
         trial.callback(dist.destroy_process_group, group)
         # It succeeds only if all have joined, so all ranks come to one answer.
         dist.all_reduce(torch.zeros(1, device="cpu"), group=group)
