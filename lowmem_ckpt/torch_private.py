@@ -1,5 +1,7 @@
 """Every use of a private torch interface. `tests/test_torch_private.py` pins each of them."""
 
+import ctypes
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -15,6 +17,21 @@ set_grad_enabled = torch._C._set_grad_enabled
 outside_modes = torch._C.DisableTorchFunction
 # `copy_` on each pair of two lists, for one handover of the GIL.
 copy_each = torch._foreach_copy_
+# Sets or clears the flag that `is_neg` reads, without touching the data.
+lazily_negated = torch._neg_view
+
+
+def compute_on_this_thread_alone() -> None:
+    """Keep torch from starting a team for this thread. `set_num_threads` would reach all others."""
+    torch.get_num_threads()  # The first call on a thread overwrites OpenMP's setting.
+    if set_team_size := _openmp_setter():
+        set_team_size(1)
+
+
+@functools.cache
+def _openmp_setter() -> Callable[[int], object] | None:
+    """Windows does not search the libraries that torch's depends on, and gets teams."""
+    return getattr(ctypes.PyDLL(torch._C.__file__), "omp_set_num_threads", None)
 
 
 def default_safe_globals() -> Mapping[str, Any]:

@@ -1,5 +1,8 @@
 """Fails when a private interface of torch that we use changes."""
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -138,3 +141,28 @@ def test_copy_each():
     target = torch.zeros(5, dtype=torch.half)
     torch_private.copy_each(target.split(2), torch.arange(5.0).split(2))
     assert target.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_lazily_negated():
+    values = torch.arange(3.0)
+    negated = torch_private.lazily_negated(values)
+    assert negated.is_neg() and negated.data_ptr() == values.data_ptr()
+    assert negated.tolist() == [0, -1, -2] and not torch_private.lazily_negated(negated).is_neg()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a thread may keep its team")
+def test_one_thread_computes_alone_and_the_others_keep_their_teams():
+    def team_size(alone):
+        if alone:
+            torch_private.compute_on_this_thread_alone()
+        return torch.get_num_threads()
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        for alone, expected in [(True, 1), (False, 3)]:
+            with ThreadPoolExecutor(1) as pool:
+                assert pool.submit(team_size, alone).result() == expected
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)

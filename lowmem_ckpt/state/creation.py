@@ -8,8 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.state.weights import Weight, has_plain_storage, walk
-from lowmem_ckpt.streaming.memory import allocate
-from lowmem_ckpt.streaming.staging import ALIGNMENT
+from lowmem_ckpt.streaming.memory import ALIGNMENT, allocate
 from lowmem_ckpt.streaming.stored import contiguous_stride, is_dense
 
 

@@ -5,9 +5,8 @@ The fingerprints travel in the state dict's metadata, which torch saves and othe
 
 import hashlib
 import weakref
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -15,9 +14,7 @@ import torch
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.state.handles import can_stream_into
 from lowmem_ckpt.state.wrappers import without_wrappers
-from lowmem_ckpt.streaming.memory import raw_bytes
-from lowmem_ckpt.streaming.options import thread_count
-from lowmem_ckpt.streaming.pipeline import submit
+from lowmem_ckpt.streaming.hashing import hash_each
 
 # No module has this path.
 _METADATA_KEY = ".frozen"
@@ -94,32 +91,16 @@ def differences(module: torch.nn.Module, absent: Fingerprints) -> list[str]:
 
 
 def fingerprints(tensors: Mapping[str, torch.Tensor]) -> Fingerprints:
-    """Hash each dtype, shape and content, on any device, with at most 36 MiB of host memory."""
+    """Hash each dtype, shape and content, on any device, with at most 32 MiB of host memory."""
     distinct = {id(tensor): tensor.detach() for tensor in tensors.values()}
     digests = {
         n: hashlib.sha256(f"{t.dtype} {list(t.shape)}\n".encode()) for n, t in distinct.items()
     }
-    pending: deque[tuple[int, Future[bytes]]] = deque()
-
-    def finish(down_to: int) -> None:
-        while len(pending) > down_to:
-            owner, future = pending.popleft()
-            digests[owner].update(future.result())
-
-    threads = thread_count()
-    with ThreadPoolExecutor(threads, thread_name_prefix="lowmem_ckpt") as pool:
-        for owner, tensor in distinct.items():
-            for piece in _pieces(tensor):
-                # A device's streams are the caller's, so its tensors are read on this thread.
-                on_host = piece.cpu().resolve_conj().resolve_neg().contiguous()
-                pending.append((owner, submit(pool, _digest, on_host)))
-                finish(down_to=2 * threads)
-        finish(down_to=0)
+    pieces = [(n, piece) for n, tensor in distinct.items() for piece in _pieces(tensor)]
+    hashed = hash_each([piece for _, piece in pieces], _PIECE)
+    for (owner, _), digest in zip(pieces, hashed, strict=True):
+        digests[owner].update(digest)
     return {key: digests[id(tensor)].hexdigest() for key, tensor in tensors.items()}
-
-
-def _digest(piece: torch.Tensor) -> bytes:
-    return hashlib.sha256(raw_bytes(piece)).digest()
 
 
 def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

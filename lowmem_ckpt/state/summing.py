@@ -11,8 +11,7 @@ import torch
 from lowmem_ckpt.state.alike import Place
 from lowmem_ckpt.state.open_files import OpenFiles, Readable
 from lowmem_ckpt.state.sums import Sum, sum_class
-from lowmem_ckpt.streaming.memory import allocate, raw_bytes
-from lowmem_ckpt.streaming.staging import ALIGNMENT
+from lowmem_ckpt.streaming.memory import ALIGNMENT, allocate, raw_bytes
 from lowmem_ckpt.streaming.stored import StoredTensor, contiguous_stride, same_layout
 
 T = TypeVar("T")

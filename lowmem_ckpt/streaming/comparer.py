@@ -16,7 +16,6 @@ class DiffersError(Exception):
 class Comparer:
     def __init__(self, source: Source, options: StreamOptions) -> None:
         self._source = source
-        # The writer leaves one buffer's share of the budget unused.
         self._slice = max(4096, min(_SLICE, options.buffer_size // 8 // thread_count()))
 
     def write(self, views: Sequence[memoryview], offset: int) -> None:

@@ -3,7 +3,7 @@
 import torch
 
 from lowmem_ckpt.streaming.memory import raw_bytes, storage_bytes
-from lowmem_ckpt.streaming.produced import Produced, Tap, in_row_major_order
+from lowmem_ckpt.streaming.produced import Produced, Tap
 from lowmem_ckpt.streaming.segments import Segment
 
 # A storage is written as it is, and a tensor as its values in row-major order.
@@ -33,7 +33,7 @@ def segment_of(content: Content) -> Segment:
         return Segment(torch.empty(0, dtype=torch.uint8, device=content.device).set_(content), size)
     if isinstance(content, torch.Tensor):
         if not is_one_run(content):
-            return Segment(Tap(in_row_major_order(content)), size)
+            return Segment(content.detach(), size)
         if content.is_cpu:
             return Segment(raw_bytes(content), size)
         return Segment(

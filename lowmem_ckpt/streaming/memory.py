@@ -9,11 +9,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
 
+import numpy as np
 import torch
 
+# The widest element. No cut at a multiple of it splits an element.
+ALIGNMENT = 16
 HUGE_PAGE = 2 * 1024 * 1024
 _WRITABLE = 0x200  # PyBUF_WRITE
 _MADV_WIPEONFORK = 18
+_WORTH_THE_GIL = 128 * 1024
 
 _memoryview_at = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
@@ -28,17 +32,32 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
     nbytes = tensor.nbytes
     if nbytes == 0:
         return memoryview(bytearray())
-    # Offloading code frees a storage and keeps the tensor. Writing there would crash.
-    available = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
-    if available < nbytes:
+    require_storage(tensor, nbytes)
+    return bytes_at(tensor.data_ptr(), nbytes)
+
+
+def require_storage(tensor: torch.Tensor, nbytes: int) -> None:
+    """Offloading code frees a storage and keeps the tensor. Writing there would crash."""
+    if tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize < nbytes:
         raise RuntimeError(f"the storage of a tensor of shape {list(tensor.shape)} was freed")
-    return _memoryview_at(tensor.data_ptr(), nbytes, _WRITABLE)
+
+
+def bytes_at(address: int, nbytes: int) -> memoryview:
+    return _memoryview_at(address, nbytes, _WRITABLE)
+
+
+def copy_bytes(target: memoryview, source: bytes | memoryview) -> None:
+    """Other threads run meanwhile, if it takes long enough for that to pay."""
+    if len(target) < _WORTH_THE_GIL:
+        target[:] = source
+    else:
+        np.frombuffer(target, np.uint8)[:] = np.frombuffer(source, np.uint8)
 
 
 def storage_bytes(storage: torch.UntypedStorage) -> memoryview:
     """View all of a CPU storage. The caller keeps it alive."""
     nbytes = storage.nbytes()
-    return _memoryview_at(storage.data_ptr(), nbytes, _WRITABLE) if nbytes else memoryview(b"")
+    return bytes_at(storage.data_ptr(), nbytes) if nbytes else memoryview(b"")
 
 
 def has_huge_pages() -> bool:

@@ -32,10 +32,14 @@ def parse_size(size: int | float | str) -> int:
     return nbytes
 
 
+def core_count() -> int:
+    """How many this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def thread_count() -> int:
-    """One thread for each core that this process may use, and two to overlap waiting."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(2, min(cores or 1, _MAX_THREADS))
+    """One thread for each core, and at least two to overlap waiting."""
+    return max(2, min(core_count(), _MAX_THREADS))
 
 
 @dataclass(frozen=True)

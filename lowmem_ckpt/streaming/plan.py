@@ -6,12 +6,19 @@ are checked are the bytes that are used, however many tensors are views of it.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import torch
 
-from lowmem_ckpt.streaming.memory import raw_bytes
-from lowmem_ckpt.streaming.staging import ALIGNMENT
-from lowmem_ckpt.streaming.stored import Record, StoredTensor, is_dense, same_layout, span
+from lowmem_ckpt.streaming.memory import ALIGNMENT, require_storage
+from lowmem_ckpt.streaming.stored import (
+    Record,
+    StoredTensor,
+    is_dense,
+    outermost,
+    same_layout,
+    span,
+)
 
 Copy = tuple[StoredTensor, torch.Tensor]
 
@@ -19,79 +26,120 @@ Copy = tuple[StoredTensor, torch.Tensor]
 _DIRECT_BATCH = 16 * 1024 * 1024
 # With the gaps between them, the pieces of a batch stay below the system's limit for one call.
 _MAX_PIECES = 256
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+# In place of a host address: the bytes go to a device as they are, or have to be converted.
+_UPLOADED, _CONVERTED = 0, None
 
 
 @dataclass(slots=True)
 class Piece:
-    """A range of a record. It goes to `memory`, or else through a buffer to `copies`."""
+    """A range of a record. It goes to `address`, or else through a buffer to `copies`."""
 
     record: Record
     start: int
     size: int
-    memory: memoryview | None = None
+    address: int = 0
     copies: Sequence[Copy] = ()
+    # Whether the one target holds the record byte for byte.
+    is_verbatim: bool = False
     buffer_offset: int = 0
-    crc: int = 0
 
 
 @dataclass(slots=True)
 class Batch:
-    """The work of one thread at one time."""
+    """The work of one lane at one time."""
 
     pieces: list[Piece] = field(default_factory=list)
     size: int = 0
     buffer_size: int = 0
 
 
-def plan_batches(
-    work: dict[Record, list[Copy]], buffer_size: int, read_whole: Callable[[Record], bool]
-) -> Iterator[Batch]:
-    """Split large records and join small ones. No batch needs more than `buffer_size`.
+class Plan:
+    """It takes a few words for each copy. The batches are made as they are asked for."""
 
-    `read_whole` says which records need the bytes around their tensors too.
-    """
-    # All calls into torch come first. Between running threads, each would wait for the GIL.
-    direct = {
-        record: copies[0][1]
-        for record, copies in work.items()
-        if len(copies) == 1 and _is_byte_for_byte(*copies[0])
-    }
-    memories = {record: raw_bytes(target) for record, target in direct.items()}
-    # Autograd must notice the writes, as it would after copy_.
-    torch.autograd.graph.increment_version(list(direct.values()))
+    def __init__(self, copies: Iterable[Copy], checked: Iterable[Record] = ()) -> None:
+        """`checked` are records to read for their checksums alone."""
+        self._copies = sorted(copies, key=lambda copy: copy[0].record.offset)
+        self._checked = sorted(checked, key=lambda record: record.offset)
+        # All calls into torch come first. Between running threads, each would wait for the GIL.
+        self._routes = [_route(*copy) for copy in self._copies]
+        self.devices: set[torch.device] = set()
+        self.device_conversions: list[Copy] = []
+        for copy, route in zip(self._copies, self._routes, strict=True):
+            if not (route or copy[1].is_cpu):
+                self.devices.add(copy[1].device)
+                if route is _CONVERTED:
+                    self.device_conversions.append(copy)
+        self.records = [*dict.fromkeys(stored.record for stored, _ in self._copies), *self._checked]
 
-    batch = Batch()
-    for record in sorted(work, key=lambda record: record.offset):
-        if record in memories:
-            pieces = _direct_pieces(record, memories[record])
-        else:
-            pieces = _buffered_pieces(record, work[record], buffer_size, read_whole(record))
-        for piece in pieces:
-            needed = 0 if piece.memory is not None else piece.size + -piece.size % ALIGNMENT
+    def note_writes(self) -> None:
+        """Autograd must notice what is read straight into a tensor, as it would after `copy_`."""
+        routed = zip(self._copies, self._routes, strict=True)
+        torch.autograd.graph.increment_version([copy[1] for copy, route in routed if route])
+
+    def batches(self, buffer_size: int, read_whole: Callable[[Record], bool]) -> Iterator[Batch]:
+        """Split large records and join small ones. No batch needs more than `buffer_size`.
+
+        `read_whole` says which records need the bytes around their tensors too.
+        """
+        batch = Batch()
+        for piece in self._pieces(buffer_size, read_whole):
+            size = piece.size
+            needed = 0 if piece.address else size + -size % ALIGNMENT
             if batch.pieces and (
                 batch.buffer_size + needed > buffer_size
-                or batch.size + piece.size > _DIRECT_BATCH
+                or batch.size + size > _DIRECT_BATCH
                 or len(batch.pieces) == _MAX_PIECES
             ):
                 yield batch
                 batch = Batch()
             piece.buffer_offset = batch.buffer_size
             batch.pieces.append(piece)
-            batch.size += piece.size
+            batch.size += size
             batch.buffer_size += needed
-    if batch.pieces:
-        yield batch
+        if batch.pieces:
+            yield batch
+
+    def _pieces(self, buffer_size: int, read_whole: Callable[[Record], bool]) -> Iterator[Piece]:
+        routed = zip(self._copies, self._routes, strict=True)
+        for record, group in groupby(routed, key=lambda item: item[0][0].record):
+            (copy, route), *others = group
+            if others or route is _CONVERTED:
+                copies = [copy, *(other for other, _ in others)]
+                yield from _shared_pieces(record, copies, buffer_size, read_whole(record))
+                continue
+            size, step = record.size, _DIRECT_BATCH if route else buffer_size
+            if size <= step:
+                yield Piece(record, 0, size, route, (copy,), True)
+                continue
+            for start in range(0, size, step):
+                address = route and route + start
+                yield Piece(record, start, min(step, size - start), address, (copy,), True)
+        for record in self._checked:
+            yield from _shared_pieces(record, [], buffer_size, True)
 
 
-def _direct_pieces(record: Record, memory: memoryview) -> Iterator[Piece]:
-    for start in range(0, record.size, _DIRECT_BATCH):
-        part = memory[start : start + _DIRECT_BATCH]
-        yield Piece(record, start, len(part), part)
+def _route(stored: StoredTensor, target: torch.Tensor) -> int | None:
+    """Return the host address that the record can be read to, or how else it gets there."""
+    size = stored.record.size
+    if not (
+        type(target) in _ORDINARY
+        and target.dtype == stored.dtype
+        and target.nbytes == size
+        and not (stored.offset or stored.swapped or target.is_conj() or target.is_neg())
+        and same_layout(stored.shape, stored.stride, target.stride())
+        and is_dense(target)
+    ):
+        return _CONVERTED
+    if target.is_cpu or target.is_cuda:
+        require_storage(target, size)
+    return target.data_ptr() if target.is_cpu else _UPLOADED
 
 
-def _buffered_pieces(
+def _shared_pieces(
     record: Record, copies: list[Copy], buffer_size: int, read_whole: bool
 ) -> Iterator[Piece]:
+    """Cut a record into buffers, each with the copies that need a part of it."""
     extents = [_extent(stored) for stored, _ in copies]
     first, end = 0, record.size
     if not read_whole:
@@ -108,18 +156,6 @@ def _buffered_pieces(
 def _extent(stored: StoredTensor) -> tuple[int, int]:
     itemsize = stored.dtype.itemsize
     return stored.offset * itemsize, (stored.offset + stored.span) * itemsize
-
-
-def _is_byte_for_byte(stored: StoredTensor, target: torch.Tensor) -> bool:
-    return (
-        type(target) in (torch.Tensor, torch.nn.Parameter)
-        and target.is_cpu
-        and target.dtype == stored.dtype
-        and target.nbytes == stored.record.size
-        and not (stored.offset or stored.swapped or target.is_conj() or target.is_neg())
-        and same_layout(stored.shape, stored.stride, target.stride())
-        and is_dense(target)
-    )
 
 
 def blocks(
@@ -146,7 +182,7 @@ def _inside(
         yield target, values.as_strided(shape, stride, values.storage_offset() + offset)
         return
     # Cut along the outermost dimension: whole rows make one block, and the edges are cut again.
-    dim = max(range(len(shape)), key=lambda d: stride[d] if shape[d] > 1 else -1)
+    dim = outermost(shape, stride)
     step = stride[dim]
     row_length = length - (shape[dim] - 1) * step
     row = max(0, (-offset - row_length) // step + 1)

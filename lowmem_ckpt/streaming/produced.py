@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lowmem_ckpt.streaming.memory import raw_bytes
-from lowmem_ckpt.streaming.stored import row_major_blocks
+from lowmem_ckpt.streaming.memory import copy_bytes, raw_bytes
 
 # A chunk and its converted copy stay in the cache.
 CHUNK_BYTES = 1024 * 1024
@@ -30,18 +29,6 @@ class Produced:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def in_row_major_order(tensor: torch.Tensor) -> Produced:
-    """Describe a tensor of any strides, without a copy of it."""
-
-    def chunks() -> Iterator[torch.Tensor]:
-        values, count = tensor.detach(), CHUNK_BYTES // tensor.itemsize
-        for start in range(0, values.numel(), count):
-            for block in row_major_blocks(values.shape, start, min(start + count, values.numel())):
-                yield values[tuple(slice(part.start, part.stop) for part in block)]
-
-    return Produced(tensor.dtype, tuple(tensor.shape), chunks)
-
-
 class Tap:
     """Draws the bytes of a produced tensor, in portions of any length."""
 
@@ -58,7 +45,7 @@ class Tap:
             if not (self._unread or self._advance()):
                 raise self._wrong_count("fewer")
             size = min(len(view), len(self._unread))
-            view[:size] = self._unread[:size]
+            copy_bytes(view[:size], self._unread[:size])
             view, self._unread = view[size:], self._unread[size:]
         # Running the producer to its end also lets it finish its checks, and free its buffers.
         if not self._missing and (self._unread or self._advance()):

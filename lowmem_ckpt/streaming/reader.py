@@ -1,25 +1,30 @@
-"""Fills tensors from one file. Threads read and checksum; the caller's thread copies."""
+"""Fills tensors from one file. Each lane reads a batch, checks it, and delivers it."""
 
+import dataclasses
+import threading
 from collections.abc import Iterable, Iterator
 
 import torch
 from zlib_ng import zlib_ng
 
-from lowmem_ckpt.streaming.casting import cast_if_plain
-from lowmem_ckpt.streaming.memory import allocate
+from lowmem_ckpt.streaming.lanes import Lane, Lanes, device_lanes, host_lanes, run_batches
+from lowmem_ckpt.streaming.memory import ALIGNMENT, allocate, bytes_at
 from lowmem_ckpt.streaming.options import StreamOptions, thread_count
-from lowmem_ckpt.streaming.pipeline import run_batches
-from lowmem_ckpt.streaming.plan import Batch, Copy, Piece, blocks, plan_batches
+from lowmem_ckpt.streaming.overlaps import in_waves
+from lowmem_ckpt.streaming.plan import Batch, Copy, Piece, Plan, blocks
 from lowmem_ckpt.streaming.source import Inflater, Source
-from lowmem_ckpt.streaming.staging import ALIGNMENT, Buffer, Staging, share_budget
-from lowmem_ckpt.streaming.stored import DamagedRecordError, Record, StoredTensor, span
+from lowmem_ckpt.streaming.stored import DamagedRecordError, Record, StoredTensor
+from lowmem_ckpt.streaming.transfers import Pair, prefer_one_lane
 
 # One read is this long, so that the checksum finds its bytes in the cache. Shorter slices are
 # slower, since each read and each checksum hands over the GIL.
 _SLICE = 1024 * 1024
 _UNCHECKED_SLICE = 16 * _SLICE
-# Records that only a header separates are read in one call.
-_MAX_GAP = 512
+# Records that only a header separates are read in one call, and the header goes here.
+_GAP = memoryview(bytearray(512))
+
+# A piece, and the memory for a part of it.
+Slice = tuple[Piece, memoryview]
 
 
 class Reader:
@@ -29,19 +34,17 @@ class Reader:
         self._source = source
         self._options = options
         self._verified: set[Record] = set()
-        # How far each record has been read, and the checksum up to there.
-        self._running_crcs: dict[Record, tuple[int, int]] = {}
-        # The same for `read_run`, which goes on from call to call.
+        # How many bytes of each record have been read, and their share of its checksum.
+        self._partial_crcs: dict[Record, tuple[int, int]] = {}
+        # How far `read_run` has got in each record, and the checksum up to there.
         self._run_crcs: dict[Record, tuple[int, int]] = {}
         self._inflater: Inflater | None = None
+        self._counting = threading.Lock()
 
     def fill(self, copies: Iterable[Copy]) -> None:
         """Act as `target.copy_(stored)` on each pair in turn. The shapes must be equal."""
-        for wave in _waves(copies):
-            work: dict[Record, list[Copy]] = {}
-            for copy in wave:
-                work.setdefault(copy[0].record, []).append(copy)
-            self._run(work, {target.device for _, target in wave})
+        for wave in in_waves(copies):
+            self._run(Plan(wave))
 
     def load(self, stored: StoredTensor) -> torch.Tensor:
         """Read one tensor to the CPU, with the strides that it was saved with."""
@@ -53,7 +56,7 @@ class Reader:
 
     def verify(self, records: Iterable[Record]) -> None:
         """Check those of `records` that no read has checked yet."""
-        self._run({record: [] for record in records if self._is_unchecked(record)}, set())
+        self._run(Plan((), dict.fromkeys(filter(self._is_unchecked, records))))
 
     def sweep(self, record: Record, start: int, end: int, space: memoryview) -> Iterator[int]:
         """Read a range of a record into `space`, again and again, and yield the length each time.
@@ -93,63 +96,55 @@ class Reader:
         if self._options.on_progress:
             self._options.on_progress(len(view))
 
-    def _run(self, work: dict[Record, list[Copy]], devices: set[torch.device]) -> None:
-        if not work:
+    def _run(self, plan: Plan) -> None:
+        if not plan.records:
             return
+        lanes = self._lanes_for(plan)
+        self._partial_crcs.clear()
+        plan.note_writes()
+        run_batches(plan.batches(lanes.size, self._must_read_whole), lanes, self._work)
+        self._inflater = None
+
+    def _lanes_for(self, plan: Plan) -> Lanes:
+        budget, total = self._options.buffer_size, sum(record.size for record in plan.records)
         # A deflated record can only be read in order.
-        threads = 1 if any(r.deflated_size is not None for r in work) else thread_count()
-        count, size = share_budget(self._options.buffer_size, threads)
-        size = min(size, sum(record.size + ALIGNMENT for record in work) // ALIGNMENT * ALIGNMENT)
-        staging = Staging(count, size, devices)
-        try:
-            run_batches(
-                plan_batches(work, size, self._must_read_whole),
-                staging,
-                threads,
-                work=self._read,
-                after=lambda batch, buffer: self._deliver(batch, buffer, staging),
-            )
-        finally:
-            self._inflater = None
-            self._running_crcs.clear()
+        is_serial = any(record.deflated_size is not None for record in plan.records)
+        if plan.devices:
+            conversions = [(target, stored.stride) for stored, target in plan.device_conversions]
+            is_serial = is_serial or prefer_one_lane(conversions, total)
+            return device_lanes(budget, plan.devices, bool(conversions), 1 if is_serial else None)
+        # The other half is for swapping the byte order.
+        lanes = host_lanes(budget // 2, 1 if is_serial else thread_count())
+        needed = (total // ALIGNMENT + len(plan.records)) * ALIGNMENT
+        return dataclasses.replace(lanes, size=min(lanes.size, needed))
 
-    def _read(self, batch: Batch, buffer: Buffer | None) -> None:
-        """Read the pieces of a batch, and note the checksum of each."""
-        space = buffer.ready_bytes() if buffer else memoryview(b"")
-        is_checked = self._options.verify and any(p.record.crc is not None for p in batch.pieces)
-        for group in _neighbours(batch.pieces, space, _SLICE if is_checked else _UNCHECKED_SLICE):
-            self._read_neighbours(group)
-            if is_checked:
-                for piece, _, view in group:
-                    piece.crc = zlib_ng.crc32(view, piece.crc)
-        if buffer:
-            for piece in batch.pieces:
-                cast_if_plain(piece, buffer.data)
-
-    def _read_neighbours(self, group: list[tuple[Piece, int, memoryview]]) -> None:
-        piece, start, view = group[0]
-        if piece.record.deflated_size is not None:
-            if start == piece.record.offset or self._inflater is None:
-                self._inflater = Inflater(self._source, piece.record)
-            self._inflater.read_into(view)
-            return
-        views, end = [view], start + len(view)
-        for _, offset, view in group[1:]:
-            views += (memoryview(bytearray(offset - end)), view)
-            end = offset + len(view)
-        if self._source.read_into(views, start, end - start) < end - start:
-            raise DamagedRecordError(group[-1][0].record, "is cut short")
-
-    def _deliver(self, batch: Batch, buffer: Buffer | None, staging: Staging) -> None:
-        for piece in batch.pieces:
-            self._check(piece)
-            if buffer and piece.copies:
-                data = buffer.data[piece.buffer_offset :]
-                for copy in piece.copies:
-                    for target, values in blocks(piece, data, *copy):
-                        staging.copy(target, values)
+    def _work(self, batch: Batch, lane: Lane) -> None:
+        self._read(batch.pieces, lane.space if batch.buffer_size else _GAP)
+        if batch.buffer_size:
+            _deliver([piece for piece in batch.pieces if not piece.address], lane)
         if self._options.on_progress:
-            self._options.on_progress(batch.size)
+            with self._counting:
+                self._options.on_progress(batch.size)
+
+    def _read(self, pieces: list[Piece], space: memoryview) -> None:
+        is_checked = self._options.verify and any(p.record.crc is not None for p in pieces)
+        crc32, current, crc = zlib_ng.crc32, pieces[0], 0
+        length = _SLICE if is_checked else _UNCHECKED_SLICE
+        for offset, end, views, slices in _neighbours(pieces, space, length):
+            record = slices[-1][0].record
+            if record.deflated_size is not None:
+                if offset == record.offset or self._inflater is None:
+                    self._inflater = Inflater(self._source, record)
+                self._inflater.read_into(views[0])
+            elif self._source.read_into(views, offset, end - offset) < end - offset:
+                raise DamagedRecordError(record, "is cut short")
+            for piece, view in slices if is_checked else ():
+                if piece is not current:
+                    self._check(current, crc)
+                    current, crc = piece, 0
+                crc = crc32(view, crc)
+        if is_checked:
+            self._check(current, crc)
 
     def _is_unchecked(self, record: Record) -> bool:
         return self._options.verify and record.crc is not None and record not in self._verified
@@ -157,19 +152,20 @@ class Reader:
     def _must_read_whole(self, record: Record) -> bool:
         return self._is_unchecked(record) or record.deflated_size is not None
 
-    def _check(self, piece: Piece) -> None:
-        record, crc = piece.record, piece.crc
-        if record.crc is None or not self._options.verify:
+    def _check(self, piece: Piece, crc: int) -> None:
+        record, count = piece.record, piece.size
+        if record.crc is None:
             return
-        if piece.start:
-            end, crc_so_far = self._running_crcs.pop(record, (0, 0))
-            if end != piece.start:  # Only a part is read again of a record that has passed.
-                return
-            crc = zlib_ng.crc32_combine(crc_so_far, crc, piece.size)
-        if piece.start + piece.size < record.size:
-            self._running_crcs[record] = (piece.start + piece.size, crc)
-        else:
-            self._conclude(record, crc)
+        if count < record.size:
+            # A checksum is the XOR of its pieces' shares, so they may come in any order.
+            crc = zlib_ng.crc32_combine(crc, 0, record.size - piece.start - count)
+            with self._counting:
+                earlier_count, earlier_crc = self._partial_crcs.pop(record, (0, 0))
+                count, crc = count + earlier_count, crc ^ earlier_crc
+                if count < record.size:
+                    self._partial_crcs[record] = count, crc
+                    return
+        self._conclude(record, crc)
 
     def _conclude(self, record: Record, crc: int) -> None:
         if crc != record.crc:
@@ -179,54 +175,59 @@ class Reader:
 
 def _neighbours(
     pieces: list[Piece], space: memoryview, length: int
-) -> Iterator[list[tuple[Piece, int, memoryview]]]:
-    """Cut pieces into slices with their file offsets, grouped into what one call can read."""
-    group: list[tuple[Piece, int, memoryview]] = []
-    limit = end = 0
+) -> Iterator[tuple[int, int, list[memoryview], list[Slice]]]:
+    """Cut pieces into slices, and yield what one call can read: from where to where, into what."""
+    views: list[memoryview] = []
+    slices: list[Slice] = []
+    first = end = limit = 0
     for piece in pieces:
-        memory = piece.memory
-        if memory is None:
-            memory = space[piece.buffer_offset : piece.buffer_offset + piece.size]
-        joinable = piece.record.deflated_size is None
-        for start in range(0, piece.size, length):
-            view = memory[start : start + length]
-            offset = piece.record.offset + piece.start + start
-            if group and not (joinable and 0 <= offset - end <= _MAX_GAP and offset < limit):
-                yield group
-                group = []
-            if not group:
-                limit = offset + length if joinable else 0
-            group.append((piece, offset, view))
-            end = offset + len(view)
-    if group:
-        yield group
+        record, size = piece.record, piece.size
+        if piece.address:
+            memory = bytes_at(piece.address, size)
+        else:
+            memory = space[piece.buffer_offset : piece.buffer_offset + size]
+        offset = record.offset + piece.start
+        is_joinable = record.deflated_size is None
+        parts = (
+            [memory[at : at + length] for at in range(0, size, length)]
+            if size > length
+            else (memory,)
+        )
+        for view in parts:
+            gap = offset - end
+            if not (is_joinable and 0 <= gap <= len(_GAP) and offset < limit):
+                if views:
+                    yield first, end, views, slices
+                views, slices, first = [], [], offset
+                limit = offset + length if is_joinable else 0
+            elif gap:
+                views.append(_GAP[:gap])
+            views.append(view)
+            slices.append((piece, view))
+            offset = end = offset + len(view)
+    yield first, end, views, slices
 
 
-def _waves(copies: Iterable[Copy]) -> list[list[Copy]]:
-    """Split copies into groups that may run at once, as they write to separate memory."""
-    # Tied weights name one tensor twice. As in torch, the last value wins.
-    latest: dict[object, tuple[Copy, int, int]] = {}
-    for copy in copies:
-        target = copy[1]
-        if not target.numel():
-            continue
-        stride = target.stride()
-        start = target.data_ptr()
-        # Some devices have no addresses.
-        key = (start, target.dtype, copy[0].shape, stride, target.device) if start else id(target)
-        latest.pop(key, None)
-        end = start and start + span(copy[0].shape, stride) * target.itemsize
-        latest[key] = (copy, start, end)
+def _deliver(pieces: list[Piece], lane: Lane) -> None:
+    """Copy from the buffer to the targets, while the bytes are in this thread's cache."""
+    verbatim = [piece for piece in pieces if piece.is_verbatim]
+    has_transfers = bool(verbatim)
+    for piece in pieces:
+        for copy in () if piece.is_verbatim else piece.copies:
+            for target, values in blocks(piece, lane.data[piece.buffer_offset :], *copy):
+                if target.is_cpu:
+                    target.copy_(values)
+                else:
+                    lane.transfers.upload(target, values)
+                    has_transfers = True
+    if has_transfers:
+        lane.transfers.finish(_verbatim_pair(piece, lane) for piece in verbatim)
 
-    overlapping: set[int] = set()
-    reach, furthest = 0, None
-    for copy, start, end in sorted(latest.values(), key=lambda entry: entry[1]):
-        if start < reach:
-            overlapping.update((id(copy), id(furthest)))
-        if end > reach:
-            reach, furthest = end, copy
-    ordered = [copy for copy, _, _ in latest.values()]
-    return [
-        [copy for copy in ordered if id(copy) not in overlapping],
-        *([copy] for copy in ordered if id(copy) in overlapping),
-    ]
+
+def _verbatim_pair(piece: Piece, lane: Lane) -> Pair:
+    ((stored, target),) = piece.copies
+    shape, stride, itemsize = stored.shape, stored.stride, stored.dtype.itemsize
+    if piece.size < piece.record.size:
+        shape, stride = (piece.size // itemsize,), (1,)
+        target = target.as_strided(shape, stride, target.storage_offset() + piece.start // itemsize)
+    return target, lane.view(piece.buffer_offset, stored.dtype, shape, stride)

@@ -13,6 +13,8 @@ from typing import Protocol
 from lowmem_ckpt.streaming.source import skip
 from lowmem_ckpt.syncing import create_file, sync_descriptor
 
+# The system's limit for one call.
+_MAX_VIEWS = 1024
 _START_WRITEBACK = 2  # SYNC_FILE_RANGE_WRITE
 _sync_file_range = None
 if sys.platform == "linux" and (
@@ -68,13 +70,17 @@ class Sink:
         return self._direct is not None
 
     def write_direct(self, view: memoryview, offset: int) -> bool:
-        """Return whether all was written. The system refuses what is not aligned, like the end."""
+        """Return whether all was written.
+
+        The system refuses what is not aligned, like the end (EINVAL), and may refuse memory that a
+        GPU's driver has mapped (EFAULT).
+        """
         assert self._direct is not None
         with self._naming_file():
             try:
                 return os.pwritev(self._direct, [view], offset) == len(view)
             except OSError as error:
-                if error.errno != errno.EINVAL:
+                if error.errno not in (errno.EINVAL, errno.EFAULT):
                     raise
                 return False
 
@@ -82,7 +88,7 @@ class Sink:
         end = offset + sum(map(len, views))
         with self._naming_file():
             while offset < end:
-                count = self._write_once(views, offset)
+                count = self._write_once(views[:_MAX_VIEWS], offset)
                 offset += count
                 if offset < end:
                     views = skip(views, count)

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 
 from lowmem_ckpt.streaming.contents import Content, Memory, is_one_run, segment_of
-from lowmem_ckpt.streaming.memory import allocate_unforked, raw_bytes
+from lowmem_ckpt.streaming.lanes import BUFFER_SIZE, Lane, run_batches
+from lowmem_ckpt.streaming.memory import ALIGNMENT, allocate_unforked, raw_bytes
 from lowmem_ckpt.streaming.options import StreamOptions, thread_count
-from lowmem_ckpt.streaming.pipeline import run_batches
-from lowmem_ckpt.streaming.segments import BATCH_SIZE, Batch, Segment, cut, devices_of, download
-from lowmem_ckpt.streaming.staging import ALIGNMENT, Buffer, Staging, share_budget
+from lowmem_ckpt.streaming.segments import Batch, Segment, cut, fetch, lanes_for
 from lowmem_ckpt.streaming.stored import span
 
 
@@ -130,25 +129,12 @@ def _same_view(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
 
 
 def _fill(copy: torch.Tensor, segments: list[Segment], options: StreamOptions) -> None:
-    """Most of the time goes into page faults, which threads share. NumPy releases the GIL."""
-    threads, devices = thread_count(), devices_of(segments)
-    count, buffer_size = share_budget(options.buffer_size, threads)
-    staging = Staging(count, buffer_size, devices)
+    """Most of the time goes into page faults, which the lanes share. NumPy releases the GIL."""
+    lanes = lanes_for(segments, options, thread_count())
     target = np.frombuffer(raw_bytes(copy), np.uint8)
 
-    def fetch(batch: Batch, buffer: Buffer | None) -> None:
-        space = download(batch, buffer, staging) if buffer else memoryview(b"")
-        position = 0
-        for segment, start, end in batch.pieces:
-            if isinstance(segment.data, torch.Tensor):
-                batch.views.append(space[position : position + end - start])
-            else:
-                batch.views.append(memoryview(segment.data)[start:end])  # type: ignore[arg-type]
-            position += end - start
-
-    def place(batch: Batch, _: Buffer | None) -> None:
-        parts = [np.frombuffer(view, np.uint8) for view in batch.views]
+    def place(batch: Batch, lane: Lane) -> None:
+        parts = [np.frombuffer(view, np.uint8) for view in fetch(batch, lane)]
         np.concatenate(parts, out=target[batch.offset : batch.offset + batch.size])
 
-    batches = cut(segments, 0, buffer_size if devices else BATCH_SIZE, bool(devices))
-    run_batches(batches, staging, threads, before=fetch, work=place, after=lambda *_: None)
+    run_batches(cut(segments, 0, lanes.size if lanes.devices else BUFFER_SIZE), lanes, place)

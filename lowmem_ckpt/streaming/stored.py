@@ -81,6 +81,11 @@ def dense_run(shape: Sequence[int], stride: Sequence[int]) -> int:
     return run
 
 
+def outermost(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """Return the dimension with the longest steps."""
+    return max(range(len(shape)), key=lambda dim: stride[dim] if shape[dim] > 1 else -1)
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements fill one run of memory, in whichever order of dimensions."""
     return tensor.is_contiguous() or dense_run(tensor.shape, tensor.stride()) == tensor.numel()

@@ -1,6 +1,7 @@
 """What we write, read by everyone else."""
 
 import errno
+import fcntl
 import json
 import os
 import stat
@@ -95,13 +96,20 @@ def test_more_records_than_a_classic_zip_can_count(tmp_path):
     assert torch.equal(torch.stack(torch.load(path)["_extra_state"]), torch.arange(2**16))
 
 
-@pytest.mark.parametrize("system", ["portable", "short_writes", "no_direct_io", "no_reserving"])
+@pytest.mark.parametrize(
+    "system",
+    ["portable", "short_writes", "no_direct_io", "no_direct_io_from_this_memory", "no_reserving"],
+)
 def test_on_other_systems(tmp_path, monkeypatch, system):
     real_open, pwritev = os.open, os.pwritev
 
     def open_without_direct(path, flags, *args, **kwargs):
         opener = failing(errno.EINVAL) if flags & os.O_DIRECT else real_open
         return opener(path, flags, *args, **kwargs)
+
+    def refuse_direct(file, *args):
+        is_direct = fcntl.fcntl(file, fcntl.F_GETFL) & os.O_DIRECT
+        return (failing(errno.EFAULT) if is_direct else pwritev)(file, *args)
 
     if system == "portable":
         monkeypatch.setattr(writer, "has_huge_pages", lambda: False)
@@ -110,6 +118,8 @@ def test_on_other_systems(tmp_path, monkeypatch, system):
         monkeypatch.setattr(os, "pwritev", lambda f, views, at: pwritev(f, [views[0][:8192]], at))
     elif system == "no_direct_io":
         monkeypatch.setattr(os, "open", open_without_direct)
+    elif system == "no_direct_io_from_this_memory":  # As when a GPU's driver has pinned it.
+        monkeypatch.setattr(os, "pwritev", refuse_direct)
     else:
         monkeypatch.setattr(os, "posix_fallocate", failing(errno.EOPNOTSUPP))
     saved = mixed()

@@ -1,0 +1,171 @@
+"""Copies between host buffers and tensors on a device, which never allocate there.
+
+torch makes a temporary on the device for a copy between other dtypes or layouts, or with gaps. So
+the device only ever sends or receives a run of its memory as it is, and the host converts.
+"""
+
+import contextlib
+import threading
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import torch
+
+from lowmem_ckpt import torch_private
+from lowmem_ckpt.streaming.memory import ALIGNMENT
+from lowmem_ckpt.streaming.stored import is_dense, outermost, same_layout, span
+
+# A target, and its source.
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+# To start a transfer takes about as long as to move this many bytes.
+_COST_OF_A_TRANSFER = 256 * 1024
+# In a file of transposed tensors of this size, one lane takes about as long as eight.
+_BREAK_EVEN = 6 * 1024 * 1024
+
+
+class Link:
+    """The way to the devices, which all lanes share. It is made on the caller's thread.
+
+    Transfers go on the caller's current streams, so they come after the kernels queued there.
+    """
+
+    def __init__(self, devices: Collection[torch.device]) -> None:
+        self.streams = [torch.cuda.current_stream(d) for d in devices if d.type == "cuda"]
+        self.is_asynchronous = len(self.streams) == len(devices)
+        for device in (d for d in devices if d.type != "cuda"):
+            # There the lanes use streams of their own, if it has any, and each transfer blocks.
+            with contextlib.suppress(RuntimeError, ValueError):
+                torch.accelerator.synchronize(device)
+        # Each call into torch lets go of the GIL, so lanes that submit at once would trade it back
+        # and forth. Nor is every kind of device safe to use from two threads.
+        self.turn = threading.RLock()
+
+    @contextlib.contextmanager
+    def joined(self) -> Iterator[None]:
+        """Use the streams on this thread, and leave no transfer under way."""
+        # A new thread starts on GPU 0, and pinning would open a context there.
+        with torch.cuda.device(self.streams[0].device if self.streams else -1):
+            for stream in self.streams:
+                if torch.cuda.current_stream(stream.device) != stream:
+                    torch.cuda.set_stream(stream)
+            try:
+                yield
+            finally:
+                for stream in self.streams:
+                    stream.synchronize()
+
+    def pin(self, size: int) -> torch.Tensor | None:
+        # Some containers allow no pinned memory. Pageable memory is only slower.
+        with contextlib.suppress(RuntimeError):
+            if self.streams and size:
+                return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return None
+
+
+class Transfers:
+    """Those of one lane. Its buffer is in use until `finish`."""
+
+    def __init__(self, link: Link, scratch: torch.Tensor) -> None:
+        self._link = link
+        self._scratch = scratch
+        self._used = 0
+        self._waiting: list[Pair] = []
+        # A lane that waits for one of these leaves its core to another.
+        self._events = [torch.cuda.Event(blocking=True) for _ in link.streams]
+
+    def finish(self, more: Iterable[Pair] = ()) -> None:
+        """Make the waiting transfers and `more`, whose two sides must be laid out alike."""
+        link = self._link
+        with link.turn:
+            for pairs in (self._waiting, more):
+                for target, source in pairs:
+                    target.copy_(source, link.is_asynchronous)
+            for event, stream in zip(self._events, link.streams, strict=True):
+                event.record(stream)
+        for event in self._events:
+            event.synchronize()
+        self._waiting.clear()
+        self._used = 0
+
+    def upload(self, target: torch.Tensor, values: torch.Tensor) -> None:
+        """Act as `target.copy_(values)`."""
+        if _are_alike(target, values):
+            self._waiting.append((target, values))
+            return
+        for part, part_values in self._windows(target, values):
+            run, staged, staged_part = self._stage(part)
+            if len(run) == part.numel():
+                staged_part.copy_(part_values)
+                self._waiting.append((run, staged))
+                continue
+            # What lies in the gaps makes the round trip, and no other lane may change it meanwhile.
+            with self._link.turn:
+                staged.copy_(run)
+                staged_part.copy_(part_values)
+                run.copy_(staged)
+
+    def download(self, place: torch.Tensor, values: torch.Tensor) -> None:
+        """Act as `place.copy_(values)`."""
+        if _are_alike(values, place):
+            self._waiting.append((place, values))
+            return
+        for part, part_place in self._windows(values, place):
+            run, staged, staged_part = self._stage(part)
+            self.finish([(staged, run)])
+            part_place.copy_(staged_part)
+
+    def _windows(self, on_device: torch.Tensor, on_host: torch.Tensor) -> Iterator[Pair]:
+        """Halve both until a part fits the scratch space, and its gaps are cheaper than a cut."""
+        shape, stride, itemsize = on_device.shape, on_device.stride(), on_device.itemsize
+        size = span(shape, stride) * itemsize
+        if on_device.numel() > 1:
+            dim = outermost(shape, stride)
+            gap = shape[dim] * stride[dim] * itemsize - size
+            if size > len(self._scratch) or gap > _COST_OF_A_TRANSFER:
+                for halves in zip(on_device.chunk(2, dim), on_host.chunk(2, dim), strict=True):
+                    yield from self._windows(*halves)
+                return
+        yield on_device, on_host
+
+    def _stage(self, part: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Return the run of memory that `part` lies in, room for that, and its place there."""
+        count = span(part.shape, part.stride())
+        size = count * part.itemsize
+        if self._used + size > len(self._scratch):
+            self.finish()
+        staged = self._scratch[self._used : self._used + size].view(part.dtype)
+        self._used += size + -size % ALIGNMENT
+        run, staged_part = (
+            part.as_strided((count,), (1,)),
+            staged.as_strided(part.shape, part.stride()),
+        )
+        # A lazy conjugate or negation is left to the host, too.
+        if part.is_conj():
+            run, staged_part = run.conj(), staged_part.conj()
+        if part.is_neg():
+            run, staged_part = map(torch_private.lazily_negated, (run, staged_part))
+        return run, staged, staged_part
+
+
+def _are_alike(on_device: torch.Tensor, on_host: torch.Tensor) -> bool:
+    return (
+        on_device.dtype == on_host.dtype
+        and same_layout(on_device.shape, on_device.stride(), on_host.stride())
+        and is_dense(on_device)
+        and not (on_device.is_conj() or on_device.is_neg())
+    )
+
+
+def prefer_one_lane(conversions: Iterable[tuple[torch.Tensor, Sequence[int]]], total: int) -> bool:
+    """Whether tensors are transposed against their strides in a file of `total` bytes, mostly.
+
+    Each piece of such a tensor lies all over its memory, so all of it crosses the link once for
+    each piece. One lane has the largest pieces.
+    """
+    crossing = sum(
+        tensor.nbytes**2
+        for tensor, stride in conversions
+        if tensor.dim() > 1
+        and outermost(tensor.shape, tensor.stride()) != outermost(tensor.shape, stride)
+    )
+    return crossing > total * _BREAK_EVEN
