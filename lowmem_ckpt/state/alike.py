@@ -8,20 +8,25 @@ import torch
 from lowmem_ckpt.errors import CheckpointMismatchError
 from lowmem_ckpt.formats.tree import as_stored_tensor
 from lowmem_ckpt.state.mismatch import printable
+from lowmem_ckpt.streaming.stored import StoredTensor
 
 # The keys that lead from the top of a state to one of its values.
 Place = tuple[Any, ...]
 
+_CONTAINERS = (Mapping, list, tuple)
 _SHOWN = 5
 
 
 def leaves(state: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
     """Yield all that is no dict, list or tuple."""
-    if isinstance(state, Mapping | list | tuple):
-        for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
-            yield from leaves(value, (*place, key))
-    else:
+    if not isinstance(state, _CONTAINERS):
         yield place, state
+        return
+    for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
+        if type(value) is StoredTensor:  # Asking an abstract class takes many times as long.
+            yield (*place, key), value
+        else:
+            yield from leaves(value, (*place, key))
 
 
 def name_of(place: Place) -> str:

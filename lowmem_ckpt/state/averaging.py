@@ -4,7 +4,8 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any
 
 import torch
@@ -32,17 +33,19 @@ Rename = Callable[[Any], Any]
 def load_average(paths: Sequence[Path], rename: Rename) -> Any:
     """Return the mean on the CPU. This needs the result and at most 64 MiB."""
     with _Inputs(paths, rename) as inputs:
-        slots = inputs.slots(keep_layout=True)
-        results = {slot: allocate(slot.shape, slot.stride, slot.dtype, "cpu") for slot in slots}
-        in_place, widened = [], []
-        for part in parts_of(slots):
-            if part.dtype == part.slot.dtype and part.kind.PLANES == 1:
-                in_place.append((part, part.kind(part.of(results[part.slot]))))
-            else:
-                widened.append(part)
-        for part, mean in Summer(inputs.files).means(widened, in_place):
-            part.of(results[part.slot]).copy_(mean)
-        return inputs.state_with(results)
+        return inputs.state_with(_means(inputs.slots(keep_layout=True), inputs.files))
+
+
+def _means(slots: list[Slot], files: OpenFiles) -> dict[Slot, torch.Tensor]:
+    results = {slot: allocate(slot.shape, slot.stride, slot.dtype, "cpu") for slot in slots}
+    in_place = [
+        (part, part.kind(part.of(results[part.slot])))
+        for part in parts_of(slot for slot in slots if slot.can_hold_its_sum)
+    ]
+    widened = parts_of(slot for slot in slots if not slot.can_hold_its_sum)
+    for part, mean in Summer(files, len(slots)).means(widened, in_place):
+        part.of(results[part.slot]).copy_(mean)
+    return results
 
 
 @contextlib.contextmanager
@@ -55,7 +58,7 @@ def produced_average(paths: Sequence[Path], rename: Rename, widest_first: bool) 
         slots = inputs.slots(keep_layout=False)
         if widest_first:
             slots.sort(key=lambda slot: -slot.dtype.itemsize)
-        stream = _Stream(Summer(inputs.files), slots)
+        stream = _Stream(Summer(inputs.files, len(slots)), slots)
         yield inputs.state_with(
             {s: Produced(s.dtype, s.shape, functools.partial(stream.chunks, s)) for s in slots}
         )
@@ -107,15 +110,20 @@ class _Inputs:
 
     def slots(self, keep_layout: bool) -> list[Slot]:
         tensors = self._first.tensors
-        groups = _split_untied([list(tensors)], tensors)
+        # Only tensors that share a record can be tied.
+        uses = Counter(stored.record for stored in tensors.values())
+        sharing = [at for at, stored in tensors.items() if uses[stored.record] > 1]
+        groups = _split_untied([sharing], tensors)
         for number in range(1, len(self._paths)):
             # Without ties to confirm, a file can be compared when its data is read.
-            if len(groups) < len(tensors):
+            if len(groups) < len(sharing):
                 with self.files.visit(number, reads_data=False) as other:
                     groups = _split_untied(groups, other.tensors)
         by_first = {places[0]: places for places in groups}
         return [
-            Slot.like(tensors[at], by_first[at], keep_layout) for at in tensors if at in by_first
+            Slot.like(stored, by_first.get(at) or [at], keep_layout)
+            for at, stored in tensors.items()
+            if uses[stored.record] == 1 or at in by_first
         ]
 
     def state_with(self, tensors: dict[Slot, Any]) -> Any:
@@ -144,13 +152,14 @@ class _Inputs:
         first, names = self._first, (self._paths[0], self._paths[number])
         require_same_base(left_out(first.index), left_out(other.index), *names)
         require_alike(first.tensors, other.tensors, *names)
-        if odd := _top_keys(first.index) ^ _top_keys(other.index):
+        if (ours := _top_keys(first.index)) != (theirs := _top_keys(other.index)):
+            odd = ours ^ theirs
             raise unlike(*names, sorted(f"{key} is only in one of them" for key in odd))
         self._others.compare(other.index)
 
 
-def _top_keys(index: Any) -> set[Any]:
-    return set(index) if isinstance(index, dict) else set()
+def _top_keys(index: Any) -> Set[Any]:
+    return index.keys() if isinstance(index, dict) else set()
 
 
 def _split_untied(

@@ -1,5 +1,6 @@
 """Sums the same parts of tensors over many files, in a fixed amount of memory."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,10 +19,15 @@ T = TypeVar("T")
 _MIB = 1024 * 1024
 # A part stays in the cache from its read to its addition.
 _PART_BYTES = 2 * _MIB
-# For sums that have no room in the result.
-_WINDOW_BYTES = 12 * _MIB
+# For sums that have no room in the result. Each window costs a visit to every file.
+_WINDOW_BYTES = 24 * _MIB
+# What is kept about a tensor meanwhile. The window gives way to that.
+_BYTES_PER_TENSOR = 2048
+# A sum of 64-bit integers takes the room of three parts.
+_LEAST_WINDOW_PARTS = 3
 # A read of a transposed or deflated tensor passes over all of it, so it fetches many parts.
 _GATHER_BYTES = 8 * _MIB
+_contiguous_stride = functools.lru_cache(maxsize=256)(contiguous_stride)
 
 
 @dataclass(slots=True, eq=False)
@@ -35,12 +41,17 @@ class Slot:
 
     @classmethod
     def like(cls, stored: StoredTensor, places: list[Place], keep_layout: bool) -> "Slot":
-        shape, stride = stored.shape, contiguous_stride(stored.shape)
+        shape, stride = stored.shape, _contiguous_stride(stored.shape)
         if keep_layout and stored.stride != stride and all(stored.stride):
             order = _outermost_first(stored.stride)
             steps = contiguous_stride([shape[dim] for dim in order])
             stride = tuple(steps[order.index(dim)] for dim in range(len(shape)))
         return cls(places, stored.dtype, shape, stride)
+
+    @property
+    def can_hold_its_sum(self) -> bool:
+        kind = sum_class(self.dtype)
+        return kind.PLANES == 1 and kind.input_dtype(self.dtype) == self.dtype
 
 
 @dataclass(slots=True)
@@ -62,6 +73,8 @@ class Part:
         return math.ceil(self.numel * self.dtype.itemsize / ALIGNMENT) * ALIGNMENT
 
     def of(self, whole: torch.Tensor) -> torch.Tensor:
+        if whole.shape == (self.numel,):
+            return whole
         return whole.as_strided((self.numel,), (1,), self.start)
 
     def inside(self, space: torch.Tensor, offset: int) -> torch.Tensor:
@@ -79,12 +92,14 @@ def parts_of(slots: Iterable[Slot]) -> Iterator[Part]:
 
 
 class Summer:
-    def __init__(self, files: OpenFiles) -> None:
+    def __init__(self, files: OpenFiles, tensors: int) -> None:
         self._files = files
+        largest = _PART_BYTES + -_PART_BYTES % ALIGNMENT
+        window = max(_WINDOW_BYTES - tensors * _BYTES_PER_TENSOR, _LEAST_WINDOW_PARTS * largest)
         # Pages that are never touched take no memory.
         self._window, self._gathered, self._raw, self._wide = (
             allocate((size,), (1,), torch.uint8, "cpu")
-            for size in (_WINDOW_BYTES, _GATHER_BYTES, _PART_BYTES, _PART_BYTES)
+            for size in (window, _GATHER_BYTES, _PART_BYTES, _PART_BYTES)
         )
         self._raw_bytes = raw_bytes(self._raw)
         self._views: dict[tuple[torch.dtype, int], tuple[torch.Tensor, torch.Tensor]] = {}
@@ -97,7 +112,8 @@ class Summer:
         The sums of `in_place` have memory of their own, and become means with the first window.
         """
         count = len(self._files.paths)
-        for window in _fitting(parts, _WINDOW_BYTES, lambda part: part.nbytes * part.kind.PLANES):
+        room = len(self._window)
+        for window in _fitting(parts, room, lambda part: part.nbytes * part.kind.PLANES):
             sums, offset = [], 0
             for part in window:
                 end = offset + part.nbytes * part.kind.PLANES
