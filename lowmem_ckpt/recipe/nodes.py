@@ -73,7 +73,9 @@ def _send(folder: Path | None, names: Collection[str]) -> None:
 
 
 def _receive(folder: Path | None, held: Collection[str]) -> None:
-    messages: Iterator[tuple[str, object]] = iter(lambda: ranks.broadcast(None), None)
+    messages: Iterator[tuple[str, bytes | str | Path | None]] = iter(
+        lambda: ranks.broadcast(None), None
+    )
     try:
         for name, content in messages:
             if folder is None or name in held:
