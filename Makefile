@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint benchmark soak
 
 demo: $(VENV)/.installed
-	$(BIN)/python recipes/demo/run.py
+	$(BIN)/python recipes/demo/run.py $(ARGS)
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)

@@ -19,10 +19,15 @@ CHECKPOINTERS = {
 }
 
 
-def measure_load(output_folder: Path, loader: str, live_optimizer: bool) -> dict[str, Any]:
+def measure_load(
+    output_folder: Path, loader: str, live_optimizer: bool, device: torch.device, timed: bool
+) -> dict[str, Any]:
     with open(output_folder / "hyperparams.yaml", encoding="utf-8") as file:
         hparams = load_hyperpyyaml(file)
-    model = hparams["model"]
+    on_cuda = device.type == "cuda"
+    if on_cuda:
+        torch.cuda.set_device(device)
+    model = hparams["model"].to(device)
     optimizer = hparams["opt_class"](model.parameters())
     if live_optimizer:
         create_state(optimizer)
@@ -32,23 +37,30 @@ def measure_load(output_folder: Path, loader: str, live_optimizer: bool) -> dict
     def timed_load() -> float:
         if not live_optimizer:
             optimizer.state.clear()
+        torch.get_device_module(device).synchronize()
         start = time.perf_counter()
         checkpointer.recover_if_possible()
+        torch.get_device_module(device).synchronize()
         return time.perf_counter() - start
 
+    if on_cuda:
+        torch.cuda.reset_peak_memory_stats()
+        allocated = torch.cuda.memory_allocated()
     memory = PeakMemory()
     first = timed_load()
     extra_bytes = memory.extra_bytes()
+    device_bytes = torch.cuda.max_memory_allocated() - allocated if on_cuda else None
     checkpoint = checkpointer.find_checkpoint()
     is_equal = all(
-        equal(recoverable.state_dict(), torch.load(checkpoint.paramfiles[name]))
+        equal(recoverable.state_dict(), torch.load(checkpoint.paramfiles[name], map_location="cpu"))
         for name, recoverable in recoverables.items()
     )
 
     return {
         # The first load pays for whatever state the page cache and the free memory were in.
-        "seconds": min(first, timed_load(), timed_load()),
+        "seconds": min(first, timed_load(), timed_load()) if timed else None,
         "extra_bytes": extra_bytes,
+        "device_bytes": device_bytes,
         "exact": memory.exact,
         "equal": is_equal,
     }
@@ -67,7 +79,7 @@ def equal(restored: Any, saved: Any) -> bool:
     if isinstance(saved, dict):
         return restored.keys() == saved.keys() and all(equal(restored[k], saved[k]) for k in saved)
     if isinstance(saved, torch.Tensor):
-        return restored.dtype == saved.dtype and torch.equal(restored, saved)
+        return restored.dtype == saved.dtype and torch.equal(restored.cpu(), saved)
     return restored == saved
 
 
@@ -76,5 +88,9 @@ if __name__ == "__main__":
     parser.add_argument("output_folder", type=Path)
     parser.add_argument("loader", choices=CHECKPOINTERS)
     parser.add_argument("optimizer", choices=["fresh", "live"])
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--untimed", action="store_true")
     args = parser.parse_args()
-    print(json.dumps(measure_load(args.output_folder, args.loader, args.optimizer == "live")))
+    is_live = args.optimizer == "live"
+    result = measure_load(args.output_folder, args.loader, is_live, args.device, not args.untimed)
+    print(json.dumps(result))

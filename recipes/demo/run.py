@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from devices import Device, choose  # type: ignore[import-not-found]
 from interrupt import kill_between_saves  # type: ignore[import-not-found]
 
 RECIPE = Path(__file__).resolve().parent
@@ -22,7 +23,16 @@ LOADS = {"fresh": "resume, fresh optimizer", "live": "reload, live optimizer"}
 
 
 def main() -> None:
-    _, overrides = argparse.ArgumentParser(description=__doc__).parse_known_args()
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument(
+        "--device", help="cuda, cuda:N, stand-in or cpu; by default the first that can be had"
+    )
+    options, overrides = parser.parse_known_args()
+    try:
+        device = choose(options.device)
+    except ValueError as error:
+        parser.error(f"--device: {error}")
+    os.environ.update(device.environment)
     # Without a handler, SIGTERM would leave the folder and the training process behind.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))
 
@@ -30,14 +40,14 @@ def main() -> None:
         os.environ["TMPDIR"] = name  # torch leaves cache folders there.
         folder = Path(name)
         train = [sys.executable, str(RECIPE / "train.py"), str(RECIPE / "hparams.yaml")]
-        train += [*overrides, "--output_folder", name, "--device", "cpu", "--noprogressbar"]
+        train += [*overrides, "--output_folder", name, "--device", device.name, "--noprogressbar"]
 
-        say("1. Training")
+        say(f"Device: {device.description}\n\n1. Training")
         train_until_killed(train, folder)
         say("\n2. Resuming, with the same command")
         resume(train, folder)
-        say("\n3. Loading the last checkpoint, in a new process for each row (best time of three)")
-        compare_loads(folder)
+        say("\n3. Loading the last checkpoint, in a new process for each row")
+        compare_loads(folder, device)
 
 
 def train_until_killed(train: list[str], folder: Path) -> None:
@@ -65,28 +75,37 @@ def resume(train: list[str], folder: Path) -> None:
         say(f"   {line}")
 
 
-def compare_loads(folder: Path) -> None:
-    say(f"   {'load':<25}{'checkpointer':<13}{'time':>9}{'peak extra memory':>20}  values")
+def compare_loads(folder: Path, device: Device) -> None:
+    say(f"   {'':<47}{'peak extra memory':>24}")
+    say(f"   {'load':<25}{'checkpointer':<13}{'time':>9}{'host':>12}{'device':>12}  values")
+    measure = [sys.executable, str(RECIPE / "measure.py"), str(folder), "--device", device.name]
+    if device.is_stand_in:
+        measure.append("--untimed")
     results = []
     for optimizer, load in LOADS.items():
         for loader in LOADERS:
-            output = run(
-                [sys.executable, str(RECIPE / "measure.py"), str(folder), loader, optimizer]
-            )
+            output = run([*measure, loader, optimizer])
             results.append(json.loads(output.splitlines()[-1]))
             say(f"   {load:<25}{loader:<13}{format_result(results[-1])}")
 
     say("\n   A resume has to allocate the optimizer's state: two thirds of the checkpoint.")
+    if device.is_stand_in:
+        say("   Device memory is what torch's CUDA allocator counted on the stand-in. There are no")
+        say("   times, since the stand-in's would say nothing about a GPU's.")
+    else:
+        say("   Each time is the best of three.")
     if not all(result["exact"] for result in results):
-        say("   This system cannot reset a process's peak memory, so those are lower bounds.")
+        say("   This system cannot reset a process's peak memory, so the host's is a lower bound.")
     if not all(result["equal"] for result in results):
         sys.exit("The restored values differ from the checkpoint.")
 
 
 def format_result(result: dict[str, Any]) -> str:
     memory = f"{'' if result['exact'] else '>= '}{result['extra_bytes'] / MIB:.0f} MiB"
+    time = "-" if result["seconds"] is None else f"{result['seconds'] * 1000:.0f} ms"
+    on_device = "-" if result["device_bytes"] is None else f"{result['device_bytes'] / MIB:.0f} MiB"
     values = "equal" if result["equal"] else "DIFFERENT"
-    return f"{result['seconds'] * 1000:>6.0f} ms{memory:>20}  {values}"
+    return f"{time:>9}{memory:>12}{on_device:>12}  {values}"
 
 
 def run(command: list[str]) -> str:

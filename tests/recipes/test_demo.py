@@ -6,6 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from hyperpyyaml import load_hyperpyyaml
+
+from recipes.demo import devices
+from tests.support import save
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "demo"
 EPOCHS = 12  # Enough that the kill comes before the end on a busy machine.
@@ -25,15 +29,52 @@ def test_demo_kills_resumes_compares_and_cleans_up(tmp_path):
 
     killed, resumed = (re.findall(r"epoch: (\d+)", part) for part in demo.stdout.split("SIGKILL"))
     assert killed and resumed
+    if killed[-1] == resumed[0]:  # An epoch is logged before it is saved.
+        killed.pop()
     assert killed + resumed == [str(epoch + 1) for epoch in range(EPOCHS)]
     assert "test error" in demo.stdout
-    assert re.findall(r"(fresh|live) optimizer +(\w+) .* MiB +(\w+)", demo.stdout) == [
+    rows = re.findall(
+        r"(fresh|live) optimizer +(\w+) +(-|\d+ ms) .* (-|\d+ MiB) +(\w+)\n", demo.stdout
+    )
+    assert [(optimizer, loader, values) for optimizer, loader, _, _, values in rows] == [
         ("fresh", "SpeechBrain", "equal"),
         ("fresh", "lowmem_ckpt", "equal"),
         ("live", "SpeechBrain", "equal"),
         ("live", "lowmem_ckpt", "equal"),
     ]
+    device = devices.choose(None)
+    assert device.description in demo.stdout
+    assert [row[2] == "-" for row in rows] == [device.is_stand_in] * 4
+    if device.name != "cpu":
+        fresh, our_fresh, live, our_live = (int(row[3].removesuffix(" MiB")) for row in rows)
+        assert min(fresh, our_fresh, live) >= 16 and our_live == 0  # AdamW's state has 16 MiB.
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_cpu_is_taken_when_asked_for_or_with_the_reason(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert devices.choose("cpu").name == devices.choose(None).name == "cpu"
+    assert "needs Linux" in devices.choose(None).description
+    with pytest.raises(ValueError, match="needs Linux"):
+        devices.choose("stand-in")
+    with pytest.raises(ValueError, match="there is no 'cuda'"):
+        devices.choose("cuda")
+
+
+def test_a_load_on_the_cpu_is_timed_and_has_no_device_memory(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(RECIPE)
+    from recipes.demo.measure import create_state, measure_load
+
+    text = (RECIPE / "hparams.yaml").read_text().replace("dnn_neurons: 4096", "dnn_neurons: 8")
+    text = text.replace("!ref results/demo/<seed>", str(tmp_path))
+    (tmp_path / "hyperparams.yaml").write_text(text)
+    hparams = load_hyperpyyaml(text)
+    create_state(optimizer := hparams["opt_class"](hparams["model"].parameters()))
+    save(hparams["save_folder"], model=hparams["model"], optimizer=optimizer)
+    result = measure_load(tmp_path, "lowmem_ckpt", True, torch.device("cpu"), timed=True)
+    assert result["equal"] and result["seconds"] > 0 and result["device_bytes"] is None
 
 
 def test_comparison_notices_a_difference(monkeypatch):
