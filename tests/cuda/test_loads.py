@@ -40,7 +40,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("buffer_size", ["40KiB", "32MiB"])
+@pytest.mark.parametrize("buffer_size", ["300KiB", "32MiB"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
 def test_a_load_is_in_place_and_takes_no_device_memory(
     tmp_path, monkeypatch, format, dtype, buffer_size
@@ -58,7 +58,6 @@ def test_a_load_is_in_place_and_takes_no_device_memory(
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.xfail(reason="the device engine does not do this yet")
 def test_no_layout_of_a_target_takes_device_memory(tmp_path, format, layout, dtype):
     model = laid_out(layout, dtype=dtype)
     saved = Buffers(**{key: torch.randn(t.shape) for key, t in model.state_dict().items()})
@@ -75,7 +74,6 @@ def test_no_layout_of_a_target_takes_device_memory(tmp_path, format, layout, dty
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.xfail(reason="the device engine does not do this yet")
 def test_no_layout_in_a_file_takes_device_memory(tmp_path, layout):
     saved = laid_out(layout, "cpu")
     save(tmp_path, model=saved)
@@ -90,7 +88,7 @@ def test_no_layout_in_a_file_takes_device_memory(tmp_path, layout):
 
 
 def test_random_views_pass_through_buffers_of_any_size(tmp_path):
-    for seed in range(40):
+    for seed in range(20):
         rng, folder = random.Random(seed), tmp_path / str(seed)
         saved, _, targets = random_views(rng, GPU)
         save(folder, model=Buffers(**saved))

@@ -6,12 +6,9 @@ from speechbrain.nnet.schedulers import ReduceLROnPlateau
 
 from lowmem_ckpt import Checkpointer, Pretrainer, average_checkpoints, load_model
 from tests.cuda.support import SECOND_GPU, counted, laid_out, save_as
-from tests.support import assert_same, load, mlp, rezip, save, trained
+from tests.support import assert_same, load, mlp, rezip, save
 
-pytestmark = [
-    pytest.mark.stand_in,
-    pytest.mark.xfail(reason="the device engine does not do this yet"),
-]
+pytestmark = pytest.mark.stand_in
 
 
 def assert_only_the_second_gpu_was_touched():
@@ -50,7 +47,11 @@ def test_saves_and_loads(tmp_path, format, background, layout):
 
 
 def test_a_resume_of_what_the_first_gpu_has_saved(tmp_path):
-    model, optimizer = trained()
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for weight in model.parameters():  # Training would touch the current GPU, even on the CPU.
+        moments = {name: torch.rand_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[weight] = {"step": torch.tensor(1.0), **moments}
     as_if_from_the_first_gpu(save(tmp_path, model=model, optimizer=optimizer))
     model = mlp().to(SECOND_GPU)
     load(tmp_path, model=model, optimizer=torch.optim.AdamW(model.parameters()))

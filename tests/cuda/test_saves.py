@@ -37,7 +37,7 @@ def saved_and_read(folder, model, format, **options):
 
 
 @in_either_way
-@pytest.mark.parametrize("buffer_size", ["40KiB", "32MiB"])
+@pytest.mark.parametrize("buffer_size", ["300KiB", "32MiB"])
 def test_a_save_takes_no_device_memory(tmp_path, monkeypatch, format, buffer_size, background):
     report_cores(monkeypatch, 16)
     model = many_sizes(GPU)
@@ -48,14 +48,12 @@ def test_a_save_takes_no_device_memory(tmp_path, monkeypatch, format, buffer_siz
 
 @in_either_way
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.xfail(reason="the device engine does not do this yet")
 def test_no_layout_takes_device_memory(tmp_path, format, layout, background):
     model = laid_out(layout)
     expected = on_host(model)
     assert_same(saved_and_read(tmp_path, model, format, background=background), expected)
 
 
-@pytest.mark.xfail(reason="the device engine does not do this yet")
 def test_random_views_pass_through_buffers_of_any_size(tmp_path, format):
     for seed in range(20):
         rng = random.Random(seed)
@@ -102,7 +100,6 @@ def frozen_model(layout):
 
 @in_either_way
 @pytest.mark.parametrize("layout", ["contiguous", "transposed", "gaps_between_rows"])
-@pytest.mark.xfail(reason="the device engine does not do this yet")
 def test_skipped_weights_have_the_fingerprint_of_the_cpu(tmp_path, layout, background):
     model, on_cpu = frozen_model(layout), torch.nn.Linear(2, 2)
     on_cpu.base = torch.nn.Parameter(model.base.cpu().contiguous(), requires_grad=False)
