@@ -139,6 +139,14 @@ def has_optimizer_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None))
 
 
+def drop_post_hook(optimizers: Sequence[torch.optim.Optimizer], hook: object) -> None:
+    """Remove a load hook whose handle an interrupt may have lost."""
+    for optimizer in optimizers:
+        hooks = getattr(optimizer, "_optimizer_load_state_dict_post_hooks", {})
+        for key in [key for key, found in hooks.items() if found is hook]:
+            del hooks[key]
+
+
 def get_metadata(state_dict: Mapping[str, Any]) -> Any:
     """The versions of the submodules, which `state_dict()` attaches to its result."""
     return getattr(state_dict, "_metadata", None)

@@ -25,6 +25,7 @@ LAYERS = [
     "background",
     "threads",
     "collector",
+    "cleanup",
     "syncing",
     "errors",
 ]

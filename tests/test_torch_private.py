@@ -166,3 +166,14 @@ def test_one_thread_computes_alone_and_the_others_keep_their_teams():
         assert torch.get_num_threads() == 3
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_post_hook_is_dropped_without_its_handle():
+    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+    dropped, kept = [], []
+    hook = dropped.append
+    optimizer.register_load_state_dict_post_hook(hook)
+    optimizer.register_load_state_dict_post_hook(kept.append)
+    torch_private.drop_post_hook([optimizer], hook)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert (dropped, kept) == ([], [optimizer])

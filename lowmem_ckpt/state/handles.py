@@ -6,7 +6,8 @@ tensor. A handle that the object keeps becomes a real tensor when the loading en
 """
 
 import contextlib
-import traceback
+import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from zlib_ng import zlib_ng
 
-from lowmem_ckpt import torch_private
+from lowmem_ckpt import cleanup, torch_private
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.formats.dcp.dtensors import copy_own_part, is_dtensor, local_tensor
 from lowmem_ckpt.formats.tensor_file import TensorFile
@@ -137,28 +138,34 @@ class Loading(TorchFunctionMode):
             self._contents[key] = Content(stored, stored.dtype, _CPU, weakref.ref(self))
         return self._new_handle(self._contents[key])
 
-    def run(self, load: Callable[[], object]) -> None:
-        """Call `load`, which makes the handles and passes them on, and finish what it began."""
+    def run(self, load: Callable[[], object], undo: Callable[[], object] = lambda: None) -> None:
+        """Call `load`, which makes the handles and passes them on, and finish what it began.
+
+        After a failure, `undo` may take handles back. The object keeps the others as tensors.
+        """
         try:
-            with self:
-                load()
-            self.flush()
+            with cleanup.on_failure(functools.partial(self._abandon, undo, sys.exc_info()[1])):
+                with self:
+                    load()
+                self.flush()
+                if self._failure is not None:
+                    raise self._failure
+                self._make_kept_handles_real()
         except Exception as error:
-            self._copies.clear()
-            # Its frames hold all the handles, which would then count as kept by the object.
-            traceback.clear_frames(error.__traceback__)
-            with contextlib.suppress(Exception):
-                self._make_kept_handles_real(or_zeros=True)
             # Module.load_state_dict reduces an error in copy_ to text.
             if self._failure is None or self._failure is error:
                 raise
             raise self._failure from None
-        else:
-            if self._failure is not None:
-                raise self._failure
-            self._make_kept_handles_real()
         finally:
             self._failure = None
+
+    def _abandon(self, undo: Callable[[], object], earlier: BaseException | None) -> None:
+        self._copies.clear()
+        undo()
+        # They hold all the handles, which would then count as kept by the object.
+        cleanup.release_frames(earlier)
+        with contextlib.suppress(Exception):
+            self._make_kept_handles_real(or_zeros=True)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -292,17 +299,25 @@ class Loading(TorchFunctionMode):
         self._adopted.clear()
 
     def _make_real(self, content: Content) -> None:
-        handles = [handle for ref in self._handles[content] if (handle := ref()) is not None]
+        references = self._handles[content]
+        handles = [handle for ref in references if type(handle := ref()) is Handle]
         if not handles:
             return
         value = self.value_of(content)
-        # Tensors with weak references cannot be swapped.
-        del self._handles[content]
-        with torch_private.outside_modes():
-            for handle in handles:
-                real = value.detach()
-                vars(real).update({k: v for k, v in vars(handle).items() if k != "content"})
-                torch.utils.swap_tensors(handle, real)
+        kept = [{k: v for k, v in vars(handle).items() if k != "content"} for handle in handles]
+
+        def swap() -> None:
+            # Tensors with weak references cannot be swapped.
+            references.clear()
+            with torch_private.outside_modes():
+                for handle, attributes in zip(handles, kept, strict=True):
+                    real = value.detach()
+                    vars(real).update(attributes)
+                    torch.utils.swap_tensors(handle, real)
+
+        # Half a swap leaves a tensor without memory.
+        with cleanup.on_failure(swap):
+            swap()
 
 
 def _fingerprint(value: torch.Tensor) -> object:

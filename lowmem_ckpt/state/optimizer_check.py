@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.state.mismatch import describe_tensor
 from lowmem_ckpt.state.wrappers import without_wrappers
+from lowmem_ckpt.streaming.stored import StoredTensor
 
 # What `step()` needs in a parameter's state, unless that is empty.
 _REQUIRED = {
@@ -80,11 +81,26 @@ def find_problems(file: TensorFile, optimizer: torch.optim.Optimizer) -> list[st
     check = StateCheck(file, optimizer, optimizer.state)
     for saved, live in zip(saved_groups, optimizer.param_groups, strict=True):
         problems += _name_problems(saved.get("param_names"), live.get("param_names"))
+        fitting: set[object] = set()
         for number, parameter in zip(saved["params"], live["params"], strict=True):
             if type(number) not in (int, str):
                 return ["param_groups do not number their parameters"]
-            problems += check.problems(number, parameter, saved_state.get(number, {}), saved)
+            state = saved_state.get(number, {})
+            outline = _outline(parameter, state) if check.knows_optimizer else None
+            if outline is None or outline not in fitting:
+                found = list(check.problems(number, parameter, state, saved))
+                problems += found
+                if not found:
+                    fitting.add(outline)
     return problems
+
+
+def _outline(parameter: torch.Tensor, state: Any) -> object:
+    """All that the check of flat state depends on, so that many like layers cost little."""
+    if type(state) is not dict or type(parameter) is not torch.nn.Parameter:
+        return None
+    shapes = [value.shape for value in state.values() if type(value) is StoredTensor]
+    return (parameter.shape, *state, *shapes) if len(shapes) == len(state) else None
 
 
 def _name_problems(saved: Any, live: Any) -> Iterator[str]:
@@ -104,6 +120,7 @@ class StateCheck:
         # A subclass with a `step` of its own may keep any state.
         has_torchs_step = getattr(type(optimizer).step, "__module__", "").startswith("torch.optim")
         self._name = torch_name(optimizer) if has_torchs_step else None
+        self.knows_optimizer = self._name is not None
 
     def problems(
         self, number: object, parameter: torch.Tensor, state: Any, group: Mapping[str, Any]
@@ -112,7 +129,7 @@ class StateCheck:
             if self._name:
                 yield f"state.{number} is no dict in the file"
             return
-        if self._name and not is_blank(state):
+        if self._name and not _is_blank(state):
             by_option = _REQUIRED_BY_OPTION.get(self._name, {})
             extra = [key for option, key in by_option.items() if group.get(option)]
             if self._name == "Adafactor" and not is_lazy(parameter):
@@ -156,6 +173,17 @@ class StateCheck:
         return () if key == "step" or key in _SCALARS.get(self._name, ()) else None
 
 
-def is_blank(state: Mapping[str, Any]) -> bool:
+def without_blanks(state: dict[Any, Any], optimizer: torch.optim.Optimizer) -> dict[Any, Any]:
+    """Two-stage recipes load a file of SGD into Adam, and switch before the first step."""
+    if torch_name(optimizer) in (None, "SGD"):
+        return state
+    return {
+        number: entry
+        for number, entry in state.items()
+        if not (isinstance(entry, dict) and len(entry) == 1 and _is_blank(entry))
+    }
+
+
+def _is_blank(state: Mapping[str, Any]) -> bool:
     """Older SGD, without momentum, saved `{"momentum_buffer": None}` for no state."""
     return all(key == "momentum_buffer" and value is None for key, value in state.items())

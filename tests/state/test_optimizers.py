@@ -6,8 +6,19 @@ import pytest
 import torch
 from torch import nn, optim
 
-from lowmem_ckpt import CheckpointMismatchError
-from tests.support import assert_same, load, load_plainly, mlp, save, snapshot, train, trained
+from lowmem_ckpt import CheckpointMismatchError, DamagedCheckpointError
+from tests.support import (
+    assert_same,
+    flip_bit,
+    load,
+    load_plainly,
+    mlp,
+    record_start,
+    save,
+    snapshot,
+    train,
+    trained,
+)
 
 OPTIONS = {
     "Adam": [{"amsgrad": True}],
@@ -66,6 +77,39 @@ def test_training_goes_on_bit_for_bit(tmp_path, kind, options, is_live, dtype):
     train(model, optimizer, seed=2)
     assert_same(model.state_dict(), saved_model.state_dict())
     assert_same(optimizer.state_dict(), saved.state_dict())
+
+
+@pytest.mark.parametrize("has_pre_hook", [False, True], ids=["direct", "handles"])
+@pytest.mark.parametrize(("kind", "options"), list(every_optimizer()))
+def test_casts_and_groups_are_those_of_torchs_loader(tmp_path, kind, options, has_pre_hook):
+    model, saved = make(kind, options, torch.float64)
+    train(model, saved)
+    save(tmp_path, optimizer=saved)
+    (_, optimizer), (_, expected) = (make(kind, {}, torch.bfloat16) for _ in range(2))
+    if has_pre_hook:
+        optimizer.register_load_state_dict_pre_hook(lambda *args: None)
+    load(tmp_path, optimizer=optimizer)
+    load_plainly(tmp_path, optimizer=expected)
+    for entry, as_saved in zip(expected.state.values(), saved.state.values(), strict=True):
+        entry.update({key: as_saved[key] for key in ("eta", "mu", "mu_product") if key in entry})
+    assert_same(optimizer.state_dict(), expected.state_dict())
+
+
+def test_small_fresh_tensors_have_storages_of_their_own(tmp_path):
+    def many():
+        weights = [nn.Parameter(torch.randn(33 + n, 201).t()) for n in range(40)]
+        for weight in weights:
+            weight.grad = torch.randn_like(weight)
+        return optim.Adam(weights)
+
+    saved, optimizer = many(), many()
+    saved.step()
+    save(tmp_path, optimizer=saved)
+    load(tmp_path, optimizer=optimizer)
+    assert_same(optimizer.state_dict(), saved.state_dict())
+    for tensor, expected in zip(state_tensors(optimizer), state_tensors(saved), strict=True):
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+        assert (tensor.stride(), tensor.data_ptr() % 64) == (expected.stride(), 0)
 
 
 def test_live_state_that_the_file_lacks_is_dropped(tmp_path):
@@ -176,6 +220,17 @@ def test_loader_that_hands_on_to_another(tmp_path, kind):
     load(tmp_path, optimizer=optimizer)
     assert_same(optimizer.state_dict(), saved.state_dict())
     train(model, optimizer)
+
+
+@pytest.mark.parametrize("kind", [optim.AdamW, Forwarding, Outer, MasterWithLoader])
+def test_a_bad_checksum_leaves_a_fresh_optimizer_empty(tmp_path, kind):
+    path = save(tmp_path, optimizer=trained(kind)[1]).paramfiles["optimizer"]
+    flip_bit(path, record_start(path, "data/4"))
+    _, optimizer = make(kind, {})
+    before = snapshot(optimizer)
+    with pytest.raises(DamagedCheckpointError):
+        load(tmp_path, optimizer=optimizer)
+    assert_same(optimizer.state_dict(), before)
 
 
 def test_live_state_that_aliases_something_is_not_overwritten(tmp_path):
