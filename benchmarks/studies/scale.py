@@ -33,6 +33,7 @@ COUNTS = (2, 4, 8)
 WORKED_OUT = 1024
 _NARROWEST = 0
 _SHARDS, _CALLS, _CPU = "shards, % of the state", "thousand function calls", "ms of CPU"
+_OBJECTS = "KiB of Python objects"
 Action = Callable[[], object]
 Counts = dict[str, float]
 Column = dict[tuple[str, str], float]
@@ -52,6 +53,10 @@ def run(settings: Settings, work_dir: Path) -> Study:
     for count in COUNTS:
         measure = partial(_measure, work_dir / str(count))
         costs = ranks.on_ranks(count, measure)
+        peaks = isolation.call(partial(_python_peaks, count, work_dir / f"{count}-traced"))
+        for cost, (of_save, of_resume) in zip(costs, peaks, strict=True):
+            cost.save[_OBJECTS] = of_save
+            cost.resume[_OBJECTS] = cost.resume_among_many[_OBJECTS] = of_resume
         wrong += [name for cost in costs for name in cost.wrong_values]
         saves = _most("save, rank 0", [costs[0].save])
         saves |= _most("save, another rank", [cost.save for cost in costs[1:]])
@@ -92,28 +97,37 @@ def _worked_out(columns: dict[int, Column]) -> Column:
     return result
 
 
+class _Runs:
+    """Each method prepares a new run, and returns the part of it that is measured."""
+
+    def __init__(self, root: Path, source: State) -> None:
+        self._root, self._source = root, source
+        self._numbers = itertools.count()
+
+    def save(self) -> Action:
+        folder = self._root / str(next(self._numbers))
+        return lowmem_ckpt.Checkpointer(folder, self._source.recoverables).save_checkpoint
+
+    def resume(self) -> Action:
+        self.target = ranks.sharded(TRANSFORMER, _NARROWEST, is_source=False, is_live=False)
+        recoverables = self.target.recoverables
+        return lowmem_ckpt.Checkpointer(self._root / "0", recoverables).recover_if_possible
+
+
 def _measure(root: Path) -> _Costs:
     source = ranks.sharded(TRANSFORMER, _NARROWEST, is_source=True)
     own = sum(shard.nbytes for shard in ranks.shards(source).values() if shard.dim())
     whole = sum(tensor.nbytes for tensor in source.tensors().values() if tensor.dim())
     share = {_SHARDS: 100 * own / whole}
-    folders = (root / str(number) for number in itertools.count())
-    targets: list[State] = []
-
-    def save() -> Action:
-        return lowmem_ckpt.Checkpointer(next(folders), source.recoverables).save_checkpoint
-
-    def resume() -> Action:
-        targets[:] = [ranks.sharded(TRANSFORMER, _NARROWEST, is_source=False, is_live=False)]
-        return lowmem_ckpt.Checkpointer(root / "0", targets[0].recoverables).recover_if_possible
-
+    runs = _Runs(root, source)
+    save, resume = runs.save, runs.resume
     cost = _cost(save)
     saved = share | _count(save(), root, own, "written") | cost
     cost = _cost(resume)
     with mock.patch.object(files, "FEW_FILES", 0):
         among_many = share | _count(resume(), root, own, "read") | cost
     resumed = share | _count(resume(), root, own, "read") | cost
-    wrong = values.differences(*map(ranks.fingerprints, (source, targets[0])))
+    wrong = values.differences(*map(ranks.fingerprints, (source, runs.target)))
     return _Costs(saved, resumed, among_many, wrong)
 
 
@@ -134,18 +148,37 @@ def _count(action: Action, root: Path, own: int, direction: str) -> Counts:
 
 def _cost(prepare: Callable[[], Action]) -> Counts:
     prepare()()  # to warm up
-    timed, profiled, traced = prepare(), prepare(), prepare()
+    timed, profiled = prepare(), prepare()
     started = time.thread_time()  # gloo's threads spin while they wait
     timed()
     seconds = time.thread_time() - started
     with cProfile.Profile() as profile:
         profiled()
     calls = sum(entry.callcount for entry in profile.getstats())
+    return {_CALLS: calls / 1000, _CPU: seconds * 1000}
+
+
+def _python_peaks(count: int, root: Path) -> list[list[float]]:
+    """For each rank, the KiB of Python objects at the peak of a save and of a resume.
+
+    Tracing starts before the ranks do, and ends with their processes. When gloo's thread drops a
+    tensor, it waits for the GIL inside tracemalloc's hook. If `tracemalloc.stop()` frees that
+    hook's buffer meanwhile, CPython crashes.
+    """
     tracemalloc.start()
-    traced()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return {_CALLS: calls / 1000, _CPU: seconds * 1000, "KiB of Python objects": peak / 1024}
+    return ranks.on_ranks(count, partial(_traced, root))
+
+
+def _traced(root: Path) -> list[float]:
+    runs = _Runs(root, ranks.sharded(TRANSFORMER, _NARROWEST, is_source=True))
+    peaks = []
+    for prepare in runs.save, runs.resume:
+        prepare()()  # to warm up
+        action = prepare()
+        tracemalloc.clear_traces()
+        action()
+        peaks.append(tracemalloc.get_traced_memory()[1] / 1024)
+    return peaks
 
 
 def _bytes_read() -> int:
