@@ -13,7 +13,15 @@ from speechbrain.utils import checkpoints
 
 import lowmem_ckpt
 from benchmarks import floor, save_floor
-from benchmarks.results import FLOOR, OUR_FORMATS, OURS, OURS_AS_SAFETENSORS, SPEECHBRAIN, Skipped
+from benchmarks.results import (
+    FLOOR,
+    FLOORS,
+    OUR_FORMATS,
+    OURS,
+    OURS_AS_SAFETENSORS,
+    PINNED_COPIES,
+    SPEECHBRAIN,
+)
 from benchmarks.workloads import State
 
 
@@ -99,7 +107,6 @@ class Floor(SpeechBrain):
     syncs_files = True
 
     def prepare_save(self, folder: Path, state: State) -> None:
-        self._require_host(state)
         self._save_plan = save_floor.Plan(folder / "bytes", state)
 
     def save(self, folder: Path, state: State) -> None:
@@ -109,15 +116,24 @@ class Floor(SpeechBrain):
         save_floor.read_back(folder / "bytes", state)
 
     def prepare_load(self, folder: Path, state: State) -> None:
-        self._require_host(state)
         self._plan = floor.Plan(folder / self.checkpoint, state)
 
     def load(self, folder: Path, state: State) -> None:
         self._plan.run()
 
-    def _require_host(self, state: State) -> None:
-        if not next(state.model.parameters()).is_cpu:
-            raise Skipped("it works on host tensors only")
+
+class PinnedCopies(Floor):
+    """The link alone: the files are in pinned memory before the clock starts."""
+
+    name = PINNED_COPIES
+    label = "floor (raw pinned copies)"
+
+    def prepare_load(self, folder: Path, state: State) -> None:
+        super().prepare_load(folder, state)
+        self._plan.read(uploads=False)
+
+    def load(self, folder: Path, state: State) -> None:
+        self._plan.upload()
 
 
 class Safetensors(Contender):
@@ -252,9 +268,12 @@ CONTENDERS: dict[str, type[Contender]] = {
         TorchSnapshot,
         TorchCheckpointing,
         Floor,
+        PinnedCopies,
     )
 }
-PEERS = tuple(name for name in CONTENDERS if name not in (*OUR_FORMATS, FLOOR))
-# The other two are only ways to load.
-SAVERS = tuple(name for name in CONTENDERS if name not in (TorchMmap.name, SafetensorsPread.name))
+PEERS = tuple(name for name in CONTENDERS if name not in (*OUR_FORMATS, *FLOORS))
+# Those to beat on a GPU, where the others may not be installed.
+GPU_PEERS = (SPEECHBRAIN, Safetensors.name, SafetensorsPread.name, DistributedCheckpoint.name)
+_ONLY_LOADERS = (TorchMmap.name, SafetensorsPread.name, PINNED_COPIES)
+SAVERS = tuple(name for name in CONTENDERS if name not in _ONLY_LOADERS)
 CHECKPOINTERS: dict[str, type[SpeechBrain]] = {OURS: LowmemCkpt, SPEECHBRAIN: SpeechBrain}

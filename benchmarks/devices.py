@@ -37,6 +37,12 @@ def label(device: str) -> str:
     return STAND_IN if device == "cuda" and stand_in.is_active() else device
 
 
+def preload(device: str) -> None:
+    """Do once what each forked process would otherwise spend a second on."""
+    if label(device) == STAND_IN:
+        importlib.import_module("stand_in_kernels").install()
+
+
 def set_up(device: str) -> None:
     if device == "cuda" and not torch.cuda.is_available():
         raise Skipped("torch finds no CUDA device")

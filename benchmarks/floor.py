@@ -1,6 +1,7 @@
 """The floor of a load: `preadv` and CRC32 on threads, straight into tensors, and nothing else.
 
-`Plan` works out every read from SpeechBrain's files beforehand. Only `Plan.run` is timed.
+`Plan` works out every read from SpeechBrain's files beforehand. Only `Plan.run` is timed. For a
+GPU, it reads into a pinned copy of the whole state, and sends each part on as soon as it is read.
 """
 
 import itertools
@@ -9,6 +10,7 @@ import struct
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,6 +40,9 @@ class Record:
     shape: torch.Size
     dtype: torch.dtype
     memory: memoryview = field(default_factory=lambda: memoryview(b""))
+    # For a tensor on a GPU: `memory` as a tensor, and the bytes on the device.
+    pinned: torch.Tensor | None = None
+    target: torch.Tensor | None = None
 
 
 class Part(NamedTuple):
@@ -58,6 +63,7 @@ class Plan:
     def __init__(self, checkpoint: Path, state: State) -> None:
         self._state = state
         self._missing: list[tuple[torch.Tensor, str, Record]] = []
+        self._missing_on_device: list[tuple[torch.Tensor, str, Record]] = []
         self._gap = Record(0, _MAX_GAP, 0, torch.Size(), torch.uint8)
         self._gap.memory = memoryview(bytearray(_MAX_GAP))
         self._records = {
@@ -69,6 +75,17 @@ class Plan:
         self._tasks = [reads[start : start + step] for start in range(0, len(reads), step)]
 
     def run(self) -> None:
+        self._allocate_on_device()
+        self.read(uploads=True)
+
+    def upload(self) -> None:
+        """Copy what `read` has left in pinned memory, a whole tensor at a time."""
+        self._allocate_on_device()
+        for record in itertools.chain(*self._records.values()):
+            if record.target is not None and record.pinned is not None:
+                record.target.copy_(record.pinned, non_blocking=True)
+
+    def read(self, uploads: bool) -> None:
         assert self._state.optimizer is not None
         self._state.optimizer.param_groups[0].update(self._hyperparameters)
         if self._missing:
@@ -76,7 +93,7 @@ class Plan:
         self._files = {path: os.open(path, os.O_RDONLY) for path in self._records}
         checksums: dict[Record, int] = {}
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            for pieces in pool.map(self._run_task, self._tasks):
+            for pieces in pool.map(partial(self._run_task, uploads), self._tasks):
                 for record, (crc, size) in pieces.items():
                     before = checksums.get(record)
                     checksums[record] = zlib_ng.crc32_combine(before, crc, size) if before else crc
@@ -85,12 +102,14 @@ class Plan:
             if any(checksums[record] != record.crc for record in records):
                 raise RuntimeError(f"{path.name} fails its checksum")
 
-    def _run_task(self, reads: list[Read]) -> dict[Record, tuple[int, int]]:
+    def _run_task(self, uploads: bool, reads: list[Read]) -> dict[Record, tuple[int, int]]:
         pieces: dict[Record, tuple[int, int]] = {}
         for read in reads:
             views = [record.memory[start:stop] for record, start, stop in read.parts]
             os.preadv(self._files[read.path], views, read.offset)
-            for (record, _, _), view in zip(read.parts, views, strict=True):
+            for (record, start, stop), view in zip(read.parts, views, strict=True):
+                if uploads and record.target is not None and record.pinned is not None:
+                    record.target[start:stop].copy_(record.pinned[start:stop], non_blocking=True)
                 if record is not self._gap:
                     crc, size = pieces.get(record, (0, 0))
                     pieces[record] = zlib_ng.crc32(view, crc), size + len(view)
@@ -106,10 +125,17 @@ class Plan:
             tensor = torch.frombuffer(record.memory, dtype=record.dtype)
             optimizer.state[parameter][key] = tensor.view(record.shape)
 
+    def _allocate_on_device(self) -> None:
+        assert self._state.optimizer is not None
+        for parameter, key, record in self._missing_on_device:
+            tensor = torch.empty(record.shape, dtype=record.dtype, device=parameter.device)
+            self._state.optimizer.state[parameter][key] = tensor
+            record.target = bytes_of(tensor)
+
     def _plan_model(self, path: Path) -> list[Record]:
         saved, records = _index(path)
         for name, tensor in self._state.model.state_dict().items():
-            records[saved[name]].memory = memory_of(tensor)
+            _aim(records[saved[name]], tensor)
         return list(records.values())
 
     def _plan_optimizer(self, path: Path) -> list[Record]:
@@ -121,9 +147,12 @@ class Plan:
             live = self._state.optimizer.state.get(parameter)
             for key, tensor in saved["state"][number].items():
                 if live:
-                    records[tensor].memory = memory_of(live[key])
-                else:
+                    _aim(records[tensor], live[key])
+                elif parameter.is_cpu or key == "step":
                     self._missing.append((parameter, key, records[tensor]))
+                else:
+                    _pin(records[tensor])
+                    self._missing_on_device.append((parameter, key, records[tensor]))
         return list(records.values())
 
     def _reads(self, path: Path) -> list[Read]:
@@ -165,5 +194,22 @@ def _index(path: Path) -> tuple[Any, dict[torch.Tensor, Record]]:
     return saved, records
 
 
+def _aim(record: Record, tensor: torch.Tensor) -> None:
+    if tensor.is_cpu:
+        record.memory = memory_of(tensor)
+    else:
+        _pin(record)
+        record.target = bytes_of(tensor)
+
+
+def _pin(record: Record) -> None:
+    record.pinned = torch.empty(record.size, dtype=torch.uint8, pin_memory=True)
+    record.memory = memory_of(record.pinned)
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().view(-1).view(torch.uint8)
+
+
 def memory_of(tensor: torch.Tensor) -> memoryview:
-    return tensor.detach().view(-1).view(torch.uint8).numpy().data
+    return bytes_of(tensor).numpy().data

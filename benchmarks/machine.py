@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
@@ -37,6 +38,10 @@ def describe(device: str) -> dict[str, str]:
     if device == "cuda":
         description["GPU"] = isolation.call(_gpu_name)
     return description | {library: _version(library) for library in _LIBRARIES}
+
+
+def in_words(description: Mapping[str, str]) -> str:
+    return "; ".join(f"{key}: {value}" for key, value in description.items()) + "."
 
 
 def _gpu_name() -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from benchmarks import devices
 from benchmarks.contenders import CONTENDERS
+from benchmarks.machine import in_words
 from benchmarks.markdown import table
 from benchmarks.results import (
     FLOOR,
@@ -53,7 +54,7 @@ def render(
         blocks += ["## Without figures", problems]
     rows = [(v.scenario, v.target, v.status, v.figures) for v in verdicts]
     blocks += ["## Targets", table(("scenario", "target", "result", "figures"), rows, 4)]
-    blocks += ["## Machine", "; ".join(f"{key}: {value}" for key, value in machine.items()) + "."]
+    blocks += ["## Machine", in_words(machine)]
     return "\n\n".join(block for block in blocks if block) + "\n"
 
 

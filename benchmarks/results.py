@@ -10,8 +10,11 @@ OURS = "lowmem_ckpt"
 OURS_AS_SAFETENSORS = "lowmem_ckpt-safetensors"
 SPEECHBRAIN = "speechbrain"
 FLOOR = "floor"
+PINNED_COPIES = "pinned-copies"  # runs on CUDA only
+FLOORS = (FLOOR, PINNED_COPIES)
 # Each of these is held against the targets.
 OUR_FORMATS = (OURS, OURS_AS_SAFETENSORS)
+FORMATS = ("torch", "safetensors")  # the same two, as `format=` names them
 
 # In place of "cuda", where that is not a GPU.
 STAND_IN = "stand-in"

@@ -17,11 +17,12 @@ from benchmarks.contenders import CHECKPOINTERS, CONTENDERS
 from benchmarks.measure_load import measure_load
 from benchmarks.measure_save import measure_save
 from benchmarks.results import (
-    FLOOR,
+    FLOORS,
     GIB,
     MIB,
     OUR_FORMATS,
     OURS_AS_SAFETENSORS,
+    PINNED_COPIES,
     STAND_IN,
     Measurement,
     Outcome,
@@ -71,13 +72,15 @@ def _run_on_stand_in(
 
 
 def _chosen(scenario: Scenario, settings: Settings) -> list[str]:
-    return [name for name in scenario.contenders if name in settings.contenders]
+    chosen = set(settings.contenders) - ({PINNED_COPIES} if settings.device == "cpu" else set())
+    return [name for name in scenario.contenders if name in chosen]
 
 
 def _run_here(
     scenarios: Sequence[Scenario], settings: Settings, work_dir: Path
 ) -> dict[str, ScenarioResult]:
     for scenario in scenarios:
+        devices.preload(settings.device)
         isolation.preload(
             ["torch._dynamo"]  # every optimizer imports it, which takes over a second
             + [
@@ -125,7 +128,7 @@ class _Runner:
 
         if scenario.plotted and self._settings.plot:
             for name in names:
-                if name not in (FLOOR, OURS_AS_SAFETENSORS) and result.valid(name):
+                if name not in (*FLOORS, OURS_AS_SAFETENSORS) and result.valid(name):
                     with self._noting_problems(scenario, name, result):
                         best = result.outcomes[name].seconds
                         result.traces[name] = self._typical_trace(scenario, name, device, best)

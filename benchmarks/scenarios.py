@@ -33,6 +33,7 @@ class Scenario:
     plotted: bool = False
     # Targets. On a device, the bound on its memory always applies.
     min_speedup: float | None = None  # over SpeechBrain
+    min_cpu_speedup: float | None = None  # replaces that on the CPU
     races_peers: bool = False  # ahead of every peer, and close to the floor
     bounds_host_memory: bool = False
 
@@ -71,6 +72,10 @@ def _on_stand_in(name: str, title: str, fresh: bool) -> Scenario:
     )
 
 
+def _small(name: str, title: str, fresh: bool) -> Scenario:
+    return Scenario(name, title, SMALL_TENSORS, fresh=fresh, min_speedup=1, min_cpu_speedup=5)
+
+
 def _tenfold(name: str, title: str, fresh: bool) -> Scenario:
     # Cold, because few machines can cache the files beside the state.
     return Scenario(
@@ -98,8 +103,8 @@ SCENARIOS = {
         Scenario("cold", "Cold cache, live", TRANSFORMER, cold=True, min_speedup=1),
         _on_stand_in("device-live", "Stand-in, live", fresh=False),
         _on_stand_in("device-fresh", "Stand-in, fresh", fresh=True),
-        Scenario("small-live", "Small tensors, live", SMALL_TENSORS, min_speedup=1),
-        Scenario("small-fresh", "Small tensors, fresh", SMALL_TENSORS, fresh=True, min_speedup=1),
+        _small("small-live", "Small tensors, live", fresh=False),
+        _small("small-fresh", "Small tensors, fresh", fresh=True),
         Scenario("wav2vec2-live", "wav2vec2, live", REAL_MODEL, min_speedup=1),
         Scenario("wav2vec2-fresh", "wav2vec2, fresh", REAL_MODEL, fresh=True, min_speedup=1),
         Scenario(

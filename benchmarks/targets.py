@@ -1,16 +1,27 @@
 """Holds the results against what lowmem_ckpt sets out to reach."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from benchmarks.contenders import PEERS
-from benchmarks.results import FLOOR, MIB, OUR_FORMATS, OURS, SPEECHBRAIN, ScenarioResult
+from benchmarks.contenders import GPU_PEERS, PEERS
+from benchmarks.results import (
+    FLOOR,
+    FLOORS,
+    MIB,
+    OUR_FORMATS,
+    OURS,
+    PINNED_COPIES,
+    SPEECHBRAIN,
+    STAND_IN,
+    ScenarioResult,
+)
 from benchmarks.scenarios import LIST, LOAD, SAVE, SCENARIOS, Scenario
 
-MAX_FLOOR_RATIO = 1.5
+MAX_FLOOR_RATIO = 1.25  # which is 80% of its speed
 HOST_ALLOWANCE = 64 * MIB
 
 MET, MISSED, NOT_MEASURED = "met", "MISSED", "not measured"
+_NO_GPU = NOT_MEASURED, "the stand-in says nothing about a GPU's speed"
 _DUTIES = {LOAD: "restores the state", SAVE: "saves the state", LIST: "lists every checkpoint"}
 _Finding = tuple[str, str]  # a status, and the figures behind it
 
@@ -34,7 +45,7 @@ def evaluate(results: Mapping[str, ScenarioResult]) -> list[Verdict]:
 def _findings(scenario: Scenario, result: ScenarioResult) -> Iterator[tuple[str, _Finding]]:
     for name, outcome in result.outcomes.items():
         # A peer may fail to run. These may not, or a crash would pass for success.
-        crashed = outcome.error and name in (*OUR_FORMATS, SPEECHBRAIN, FLOOR)
+        crashed = outcome.error and name in (*OUR_FORMATS, SPEECHBRAIN, *FLOORS)
         if crashed or any(load.wrong_values for load in outcome.rounds):
             duty = f"{scenario.label(name)} {_DUTIES[scenario.action]}"
             yield duty, (MISSED, str(outcome.problem))
@@ -49,12 +60,8 @@ def _findings(scenario: Scenario, result: ScenarioResult) -> Iterator[tuple[str,
 def _targets(
     scenario: Scenario, result: ScenarioResult, name: str
 ) -> Iterator[tuple[str, _Finding]]:
-    if scenario.min_speedup:
-        target = f"at least {scenario.min_speedup:g}x SpeechBrain's speed"
-        yield target, _speedup(result, name, scenario.min_speedup)
-    if scenario.races_peers:
-        yield "ahead of every peer", _lead(scenario, result, name)
-        yield f"at most {MAX_FLOOR_RATIO:g}x the floor's time", _floor_ratio(result, name)
+    for target, finding in _speed_targets(scenario, result, name):
+        yield target, _NO_GPU if result.device == STAND_IN else finding
     if scenario.bounds_host_memory:
         missing = result.missing_bytes if result.device == "cpu" else 0
         target = f"host: at most {HOST_ALLOWANCE // MIB} MiB"
@@ -67,6 +74,23 @@ def _targets(
         yield target, _device(result, name)
 
 
+def _speed_targets(
+    scenario: Scenario, result: ScenarioResult, name: str
+) -> Iterator[tuple[str, _Finding]]:
+    on_cpu = result.device == "cpu"
+    if minimum := (on_cpu and scenario.min_cpu_speedup) or scenario.min_speedup:
+        yield f"at least {minimum:g}x SpeechBrain's speed", _speedup(result, name, minimum)
+    if not scenario.races_peers:
+        return
+    yield "ahead of every peer", _lead(scenario, result, name, PEERS)
+    yield f"at most {MAX_FLOOR_RATIO:g}x the floor's time", _floor_ratio(result, name, FLOOR)
+    if not on_cpu:
+        yield "ahead of SpeechBrain, safetensors and DCP", _lead(scenario, result, name, GPU_PEERS)
+        if PINNED_COPIES in scenario.contenders:
+            target = f"at least {1 / MAX_FLOOR_RATIO:.0%} of the speed of raw pinned copies"
+            yield target, _floor_ratio(result, name, PINNED_COPIES)
+
+
 def _speedup(result: ScenarioResult, name: str, minimum: float) -> _Finding:
     ours, theirs = result.valid(name), result.valid(SPEECHBRAIN)
     if not (ours and theirs):
@@ -76,8 +100,8 @@ def _speedup(result: ScenarioResult, name: str, minimum: float) -> _Finding:
     return _status(ratio >= minimum), figures
 
 
-def _lead(scenario: Scenario, result: ScenarioResult, name: str) -> _Finding:
-    peers = [peer for peer in PEERS if peer in scenario.contenders]
+def _lead(scenario: Scenario, result: ScenarioResult, name: str, among: Sequence[str]) -> _Finding:
+    peers = [peer for peer in among if peer in scenario.contenders]
     ours = result.valid(name)
     times = {peer: outcome.seconds for peer in peers if (outcome := result.valid(peer))}
     if not (ours and times):
@@ -90,12 +114,12 @@ def _lead(scenario: Scenario, result: ScenarioResult, name: str) -> _Finding:
     return _status(is_ahead), figures
 
 
-def _floor_ratio(result: ScenarioResult, name: str) -> _Finding:
-    ours, floor = result.valid(name), result.valid(FLOOR)
+def _floor_ratio(result: ScenarioResult, name: str, floor_name: str) -> _Finding:
+    ours, floor = result.valid(name), result.valid(floor_name)
     if not (ours and floor):
-        return _lacking(result, name, FLOOR)
+        return _lacking(result, name, floor_name)
     ratio = ours.seconds / floor.seconds
-    figures = f"{ratio:.2f}x: {ours.seconds:.3f} s against {floor.seconds:.3f} s"
+    figures = f"{ratio:.2f}x the time: {ours.seconds:.3f} s against {floor.seconds:.3f} s"
     return _status(ratio <= MAX_FLOOR_RATIO), figures
 
 

@@ -93,14 +93,18 @@ class Workload:
 def adamw(model: nn.Module, lr: float, live: bool) -> torch.optim.Optimizer:
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
     if live:
-        # What `step()` would create, without the memory for gradients.
-        for parameter in model.parameters():
-            optimizer.state[parameter] = {
-                "step": torch.empty(()),
-                "exp_avg": torch.empty_like(parameter),
-                "exp_avg_sq": torch.empty_like(parameter),
-            }
+        add_state(optimizer)
     return optimizer
+
+
+def add_state(optimizer: torch.optim.Optimizer) -> None:
+    """Add what AdamW's `step()` would create, without the memory for gradients."""
+    for parameter in optimizer.param_groups[0]["params"]:
+        optimizer.state[parameter] = {
+            "step": torch.empty(()),
+            "exp_avg": torch.empty_like(parameter),
+            "exp_avg_sq": torch.empty_like(parameter),
+        }
 
 
 def _transformer(scale: float, depth: int = 10) -> nn.Module:

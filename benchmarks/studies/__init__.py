@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.isolation import Failed, preload
+from benchmarks.results import Skipped
 from benchmarks.runner import Settings
-from benchmarks.targets import Verdict
+from benchmarks.targets import MISSED, NOT_MEASURED, Verdict
 
 NAMES = [module.name for module in pkgutil.iter_modules(__path__)]
 
@@ -27,5 +29,10 @@ class Study:
 
 def run_study(name: str, settings: Settings, work_dir: Path) -> Study:
     module = importlib.import_module(f"{__name__}.{name}")
+    preload(["torch._dynamo"])  # optimizers and the meta device import it, which takes a second
     with tempfile.TemporaryDirectory(prefix="checkpoints-", dir=work_dir) as folder:
-        return module.run(settings, Path(folder).resolve())
+        try:
+            return module.run(settings, Path(folder).resolve())
+        except (Skipped, Failed) as reason:
+            status = NOT_MEASURED if isinstance(reason, Skipped) else MISSED
+            return Study("", [Verdict(name, "runs", status, str(reason))], {})

@@ -10,7 +10,7 @@ from typing import Any
 import lowmem_ckpt
 from benchmarks import devices, disk, isolation, stopwatch, values
 from benchmarks.markdown import table
-from benchmarks.results import GIB, MIB, Measurement, Outcome
+from benchmarks.results import GIB, MIB, STAND_IN, Measurement, Outcome
 from benchmarks.runner import Settings
 from benchmarks.studies import Study
 from benchmarks.targets import HOST_ALLOWANCE, MET, MISSED, Verdict
@@ -63,7 +63,7 @@ def run(settings: Settings, work_dir: Path) -> Study:
     text = f"## Save in the background\n\n{size / MIB:,.0f} MiB of model and AdamW state.\n\n"
     text += table(("", "training waits", "extra host memory"), rows)
     data = {name: asdict(outcome) for name, outcome in outcomes.items()}
-    return Study(text, _verdicts(outcomes, size), data)
+    return Study(text, _verdicts(outcomes, size, devices.label(settings.device)), data)
 
 
 def _measure(name: str, settings: Settings, folder: Path) -> Measurement:
@@ -91,20 +91,23 @@ def _fingerprints(state: State) -> dict[str, str]:
     return {key: values.fingerprint(tensor, None) for key, tensor in state.tensors().items()}
 
 
-def _verdicts(outcomes: dict[str, Outcome], size: int) -> list[Verdict]:
+def _verdicts(outcomes: dict[str, Outcome], size: int, device: str) -> list[Verdict]:
     ours, copy, dcp = (outcomes[name].seconds for name in (_OURS, _COPY, _DCP))
     extra = outcomes[_OURS].worst("host_peak") - size
     problems = [
         f"{name}: {outcome.problem}" for name, outcome in outcomes.items() if outcome.problem
     ]
-    findings = [
-        ("saves the values of its call", not problems, "; ".join(problems) or "all equal"),
+    speeds = [
         (
             f"at most {_MAX_COPY_RATIO}x the time of one copy",
             ours <= _MAX_COPY_RATIO * copy,
             f"{ours / copy:.2f}x: {ours:.3f} s against {copy:.3f} s",
         ),
         ("ahead of `async_save`", ours < dcp, f"{ours:.3f} s against {dcp:.3f} s"),
+    ]
+    findings = [
+        ("saves the values of its call", not problems, "; ".join(problems) or "all equal"),
         ("host: one copy and 64 MiB", extra <= HOST_ALLOWANCE, f"{extra / MIB:.1f} MiB beyond it"),
+        *(speeds if device != STAND_IN else []),
     ]
     return [Verdict("background", t, MET if is_met else MISSED, f) for t, is_met, f in findings]

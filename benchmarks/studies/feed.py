@@ -21,17 +21,16 @@ import torch
 from zlib_ng import zlib_ng
 
 import lowmem_ckpt
-from benchmarks import devices, isolation, markdown
-from benchmarks.results import MIB, Skipped
+from benchmarks import devices, markdown
+from benchmarks.results import FORMATS, MIB
 from benchmarks.runner import Settings
 from benchmarks.studies import Study
-from benchmarks.targets import MET, MISSED, NOT_MEASURED, Verdict
+from benchmarks.targets import MET, MISSED, Verdict
 from benchmarks.workloads import WEIGHTS
 
 MIN_GB_PER_SECOND = 20
 REFERENCE_MICROSECONDS = 15
 CORES = 16
-_FORMATS = ("torch", "safetensors")
 _MAX_SLOW_ROUNDS = 2
 _BARE_COPIES = 1000
 # zlib-ng holds the GIL for up to 5 KiB, and hands it over for anything longer.
@@ -79,11 +78,7 @@ class Feed:
 
 
 def run(settings: Settings, work_dir: Path) -> Study:
-    try:
-        feeds = devices.on_stand_in(partial(_measure, settings, work_dir), instant=True)
-    except (Skipped, isolation.Failed) as reason:
-        status = NOT_MEASURED if isinstance(reason, Skipped) else MISSED
-        return Study("", [Verdict("feed", "runs", status, str(reason))], {})
+    feeds = devices.on_stand_in(partial(_measure, settings, work_dir), instant=True)
     header = ["case", "format", "time", "copies", "raw", "bare copy and event", "scaled"]
     rows = [
         (
@@ -132,10 +127,10 @@ def verdict(label: str, feed: Feed) -> Verdict:
 
 def _measure(settings: Settings, folder: Path) -> dict[tuple[_Case, str], Feed]:
     size = WEIGHTS.size(settings.scale)
-    feeds = {(case, format): Feed(*size) for case in _CASES for format in _FORMATS}
+    feeds = {(case, format): Feed(*size) for case in _CASES for format in FORMATS}
     # Only reads and writes of pinned memory are voided, so these files are real.
     on_host = WEIGHTS.source(settings.scale).recoverables
-    for format in _FORMATS:
+    for format in FORMATS:
         _checkpointer(folder / format, on_host, format).save_checkpoint()
     del on_host
 

@@ -17,7 +17,7 @@ from benchmarks.markdown import table
 from benchmarks.results import MIB, Skipped
 from benchmarks.runner import Settings
 from benchmarks.studies import Study
-from benchmarks.targets import MET, MISSED, NOT_MEASURED, Verdict
+from benchmarks.targets import MET, MISSED, Verdict
 
 _RECIPE = Path(__file__).parents[2] / "recipes" / "wav2vec2_ctc"
 _KEPT = 5
@@ -40,13 +40,9 @@ class _Result:
 def run(settings: Settings, work_dir: Path) -> Study:
     isolation.preload(["transformers.models.wav2vec2.modeling_wav2vec2", "speechbrain"])
     results = {}
-    try:
-        for case in _CASES:
-            with tempfile.TemporaryDirectory(dir=work_dir) as folder:
-                results[case] = isolation.call(partial(_measure, *case, Path(folder)))
-    except (Skipped, isolation.Failed) as reason:
-        status = NOT_MEASURED if isinstance(reason, Skipped) else MISSED
-        return Study("", [Verdict("frozen", "runs", status, str(reason))], {})
+    for case in _CASES:
+        with tempfile.TemporaryDirectory(dir=work_dir) as folder:
+            results[case] = isolation.call(partial(_measure, *case, Path(folder)))
     rows = [
         (
             _TITLES[tune],

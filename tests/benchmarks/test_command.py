@@ -1,18 +1,22 @@
 """The whole harness, at a tiny size. It forks, so it needs a process that has run no torch op."""
 
 import json
+import os
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+
+from tests import stand_in
+from tests.support import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
 
 WITH_FAULTY_PEERS = """
 import os, sys
 from dataclasses import replace
+from benchmarks import workloads
 from benchmarks.contenders import CHECKPOINTERS, CONTENDERS, SpeechBrain
 
 class FlipsOneValue(SpeechBrain):
@@ -45,6 +49,7 @@ class OverlooksOne(SpeechBrain):
                 return super().list_checkpoints()[1:]
         return Checkpointer
 
+workloads._transformer.__defaults__ = (1,)  # layers
 CONTENDERS.update(flips=FlipsOneValue, forgets=ForgetsTheOptimizer, absent=Absent, dies=Dies)
 
 from benchmarks.scenarios import SCENARIOS
@@ -54,7 +59,11 @@ for name, faulty in ("save", "miswrites"), ("listing", "overlooks"):
     SCENARIOS[name] = replace(SCENARIOS[name], contenders=(*SCENARIOS[name].contenders, faulty))
 
 from benchmarks.__main__ import main
-sys.exit(main())
+status = main()
+if on_cuda := os.environ.get("ARGUMENTS_ON_CUDA"):
+    sys.argv[1:] = [*on_cuda.split(), "--output", "cuda"]
+    main()
+sys.exit(status)
 """
 
 
@@ -67,17 +76,37 @@ def run(tmp_path_factory):
         "--contenders lowmem_ckpt lowmem_ckpt-safetensors speechbrain floor torch-mmap "
         "flips forgets absent dies miswrites overlooks"
     )
+    on_cuda = (
+        "--scale 0.002 --rounds 1 --no-plot --device cuda --scenarios live fresh save "
+        "--contenders floor pinned-copies flips"
+    )
+    # On the stand-in from the start, which saves a second start of Python.
+    try:
+        environment, lack = stand_in.environment(ARGUMENTS_ON_CUDA=on_cuda, PYTHONPATH=ROOT), None
+    except stand_in.Unavailable as reason:
+        environment, lack = {**os.environ, "PYTHONPATH": str(ROOT)}, str(reason)
     process = subprocess.run(
-        [sys.executable, "-c", WITH_FAULTY_PEERS, *options.split(), "--output", output],
-        cwd=Path(__file__).parents[2],
+        [sys.executable, "-c", WITH_FAULTY_PEERS, *options.split(), "--output", "cpu"],
+        cwd=output,
+        env=environment,
         capture_output=True,
         text=True,
         timeout=300,
     )
+    return SimpleNamespace(**vars(read(output / "cpu", process)), process=process, lack=lack)
+
+
+@pytest.fixture(scope="module")
+def run_on_cuda(run):
+    if run.lack:
+        pytest.skip(run.lack)
+    return read(run.output.with_name("cuda"), run.process)
+
+
+def read(output, process):
     assert (output / "report.md").exists(), process.stderr
     results = json.loads((output / "results.json").read_text())
     return SimpleNamespace(
-        status=process.returncode,
         output=output,
         results=results["load"] | results["save"] | results["list"],
         report=(output / "report.md").read_text(),
@@ -86,6 +115,8 @@ def run(tmp_path_factory):
 
 def only_round(run, scenario, contender):
     outcome = run.results[scenario]["outcomes"][contender]
+    if run.results[scenario]["device"] == "stand-in" and getattr(run, "lack", None):
+        pytest.skip(run.lack)
     assert len(outcome["rounds"]) == 1, outcome
     return outcome["rounds"][0]
 
@@ -103,7 +134,7 @@ def test_wrong_values_are_caught(run, scenario):
     assert {"0.weight:step", "learning rate"} <= set(forgotten)
     assert "0.weight" not in forgotten
     assert "WRONG VALUES in 0.weight:exp_avg" in run.report
-    assert run.status == 1
+    assert run.process.returncode == 1
 
 
 @pytest.mark.parametrize("scenario", ["save", "save-device", "listing", "listing-plain"])
@@ -143,6 +174,30 @@ def test_a_peer_that_cannot_run_is_reported_with_the_reason(run):
 def test_speechbrains_second_copy_on_the_device_is_seen(run):
     moments = run.results["fresh"]["missing_bytes"]
     assert only_round(run, "device-live", "speechbrain")["device_peak"] >= moments > 0
+
+
+@pytest.mark.parametrize(
+    ("scenario", "floor"),
+    [
+        ("live", "floor"),
+        ("live", "pinned-copies"),
+        ("fresh", "floor"),
+        ("fresh", "pinned-copies"),
+        ("save", "floor"),
+    ],
+)
+def test_on_cuda_the_floors_move_every_byte(run_on_cuda, scenario, floor):
+    measurement = only_round(run_on_cuda, scenario, floor)
+    assert measurement["wrong_values"] == []
+    assert measurement["device_peak"] == run_on_cuda.results[scenario]["missing_bytes"]
+
+
+def test_on_cuda_wrong_values_are_caught(run_on_cuda):
+    assert only_round(run_on_cuda, "live", "flips")["wrong_values"] == ["0.weight:exp_avg"]
+
+
+def test_the_stand_in_does_not_pass_for_a_gpu(run_on_cuda):
+    assert "no time here is a GPU's" in run_on_cuda.report
 
 
 def test_no_checkpoint_is_left_behind(run):
