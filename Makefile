@@ -1,9 +1,9 @@
-# Every target sets up what it needs in $(VENV).
+# Every target sets up what it needs in $(VENV), but for those of the GPU check.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark soak
+.PHONY: demo test lint benchmark soak gpu-wheels gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/python recipes/demo/run.py $(ARGS)
@@ -21,6 +21,27 @@ benchmark: $(VENV)/.installed-benchmark
 
 soak: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+# For a machine that has torch, a GPU and no network. See docs/gpu-check.md.
+WHEELS ?= .wheels
+GPU_PYTHON_VERSION ?= 3.12
+GPU_PLATFORMS ?= manylinux_2_28_x86_64 manylinux2014_x86_64
+GPU_SITE := build/gpu-site
+
+gpu-wheels:
+	rm -f $(WHEELS)/*.whl
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --dest $(WHEELS) \
+		--python-version $(GPU_PYTHON_VERSION) $(addprefix --platform ,$(GPU_PLATFORMS)) \
+		--requirement benchmarks/gpu-requirements.txt
+	@du -sh $(WHEELS)
+
+gpu-check:
+	@test -d $(WHEELS) || { echo "No $(WHEELS): run make gpu-wheels where there is a network."; exit 1; }
+	rm -rf $(GPU_SITE)
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --find-links $(WHEELS) \
+		--target $(GPU_SITE) --requirement benchmarks/gpu-requirements.txt
+	PYTHONPATH="$(CURDIR):$(CURDIR)/$(GPU_SITE)$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and \
