@@ -18,7 +18,9 @@ def hash_each(tensors: Sequence[torch.Tensor], limit: int) -> list[bytes]:
     def hash_one(number: int, lane: Lane) -> None:
         segment = segment_of(tensors[number])
         (view,) = fetch(Batch(0, [(segment, 0, segment.size)], segment.size), lane)
-        digests[number] = hashlib.sha256(view).digest()
+        with lane.turn.given_up:
+            lane.wait_for_transfers()
+            digests[number] = hashlib.sha256(view).digest()
 
     # Hashing is slower than any transfer, so nothing is pinned.
     lanes = Lanes(thread_count(), limit, limit, devices_of(tensors))

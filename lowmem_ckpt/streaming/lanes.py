@@ -4,11 +4,10 @@ A lane takes a batch from start to end, so nothing is handed from thread to thre
 for a disk or a GPU, the others read, checksum and cast.
 """
 
-import functools
 import itertools
 import threading
 import traceback
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -18,10 +17,10 @@ from lowmem_ckpt import torch_private
 from lowmem_ckpt.streaming.memory import ALIGNMENT, allocate, raw_bytes
 from lowmem_ckpt.streaming.options import core_count
 from lowmem_ckpt.streaming.transfers import Link, Transfers
+from lowmem_ckpt.streaming.turns import Turn
 from lowmem_ckpt.threads import run_on_threads
 
 B = TypeVar("B")
-T = TypeVar("T")
 
 # Smaller buffers need more Python for each byte, and larger ones fall out of the cache.
 BUFFER_SIZE = 4 * 1024 * 1024
@@ -39,6 +38,8 @@ class Lanes:
     devices: Collection[torch.device] = ()
     # The block that all buffers are cut from, if they are pinned.
     pinned: int = 0
+    # Whether torch may compute on all cores. Otherwise the lanes have one each.
+    has_teams: bool = False
 
 
 def host_lanes(budget: int, count: int) -> Lanes:
@@ -52,7 +53,7 @@ def device_lanes(
     # own size. So every call asks for the same block.
     block = _power_of_two(min(budget, _MAX_PINNED))
     # Two for each core, since one may be waiting for its transfer.
-    count = limit or min(2 * core_count(), max(_DEVICE_LANES, block // BUFFER_SIZE))
+    count = min(2 * core_count(), limit or max(_DEVICE_LANES, block // BUFFER_SIZE))
     parts = 2 if converts else 1
     block = max(block, parts * ALIGNMENT)
     count = min(count, block // parts // ALIGNMENT)
@@ -67,57 +68,68 @@ def _power_of_two(limit: int) -> int:
 class Lane:
     """Its buffer is made on first use, since many batches need none."""
 
-    def __init__(self, lanes: Lanes, link: Link, memory: torch.Tensor | None) -> None:
+    def __init__(self, lanes: Lanes, turn: Turn, link: Link, memory: torch.Tensor | None) -> None:
+        self.turn = turn
         self._lanes = lanes
         self._link = link
-        self._memory = memory
-        self._typed: dict[torch.dtype, torch.Tensor] = {}
+        self._data = memory
+        self._space: memoryview | None = None
+        self._transfers: Transfers | None = None
+        self._typed: dict[torch.dtype, tuple[torch.Tensor, int]] = {}
 
-    @functools.cached_property
+    @property
     def data(self) -> torch.Tensor:
-        if self._memory is None:
+        if self._data is None:
             size = self._lanes.size + self._lanes.scratch
-            self._memory = allocate((size,), (1,), torch.uint8, "cpu")
-        return self._memory
+            self._data = allocate((size,), (1,), torch.uint8, "cpu")
+        return self._data
 
-    @functools.cached_property
+    @property
     def space(self) -> memoryview:
-        return raw_bytes(self.data)[: self._lanes.size]
+        if self._space is None:
+            self._space = raw_bytes(self.data)[: self._lanes.size]
+        return self._space
 
-    @functools.cached_property
+    @property
     def transfers(self) -> Transfers:
-        return Transfers(self._link, self.data[self._lanes.size :])
+        if self._transfers is None:
+            self._transfers = Transfers(self._link, self.turn, self.data[self._lanes.size :])
+        return self._transfers
+
+    def start_transfers(self) -> None:
+        if self._transfers:
+            self._transfers.start()
+
+    def wait_for_transfers(self) -> None:
+        """Call this without the turn, before the buffer is read or used again."""
+        if self._transfers:
+            self._transfers.wait()
 
     def view(
         self, position: int, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...]
     ) -> torch.Tensor:
         """Return a tensor that starts `position` bytes into the buffer."""
-        if (typed := self._typed.get(dtype)) is None:
-            typed = self._typed[dtype] = self.data.view(dtype)
-        return typed.as_strided(shape, stride, typed.storage_offset() + position // dtype.itemsize)
+        if dtype not in self._typed:
+            typed = self.data.view(dtype)
+            self._typed[dtype] = typed, int(typed.storage_offset())
+        typed, start = self._typed[dtype]
+        return typed.as_strided(shape, stride, start + position // dtype.itemsize)
 
 
-def run_batches(
-    batches: Iterator[B],
-    lanes: Lanes,
-    work: Callable[[B, Lane], None],
-    in_order: Callable[[B, Lane], None] | None = None,
-) -> None:
+def run_batches(batches: Iterator[B], lanes: Lanes, work: Callable[[B, Lane], None]) -> None:
     """Call `work` for each batch, and raise the error of the earliest that has failed.
 
-    `in_order` comes before it, for one batch at a time. Once this has returned or raised, no thread
-    runs and no transfer is under way.
+    Each call starts with the turn, in the order of the batches. Once this has returned or raised,
+    no thread runs and no transfer is under way.
     """
     first = list(itertools.islice(batches, max(2, lanes.count)))
-    if len(first) <= 1 and not lanes.devices:  # Not worth starting a thread.
-        for batch in first:
-            lane = Lane(lanes, Link(()), None)
-            if in_order:
-                in_order(batch, lane)
-            work(batch, lane)
+    if len(first) == 1 and not lanes.devices:  # Not worth starting a thread.
+        turn = Turn()
+        turn.lock.acquire()
+        work(first[0], Lane(lanes, turn, Link(()), None))
     elif first:
         count = min(len(first), lanes.count)
-        run = _Run(itertools.chain(_drain(first), batches), lanes, work, in_order)
+        run = _Run(itertools.chain(_drain(first), batches), lanes, work)
         try:
             run_on_threads(run.drive, count, run.stop)
             if run.errors:
@@ -132,20 +144,14 @@ def _drain(items: list[B]) -> Iterator[B]:
 
 
 class _Run(Generic[B]):
-    def __init__(
-        self,
-        batches: Iterable[B],
-        lanes: Lanes,
-        work: Callable[[B, Lane], None],
-        in_order: Callable[[B, Lane], None] | None,
-    ) -> None:
-        self._batches = iter(batches)
-        self._lanes, self._work, self._in_order = lanes, work, in_order
+    def __init__(self, batches: Iterator[B], lanes: Lanes, work: Callable[[B, Lane], None]) -> None:
+        self._batches = enumerate(batches)
+        self._lanes = lanes
+        self._work = work
+        self._turn = Turn()
         self._link = Link(lanes.devices)
         self._caller = threading.get_ident()
         self._is_inference = torch.is_inference_mode_enabled()
-        self._taking = threading.Lock()
-        self._numbers = itertools.count()
         self._is_stopped = False
         self._pinned: list[torch.Tensor] | None = None
         self.errors: dict[int, BaseException] = {}
@@ -159,40 +165,27 @@ class _Run(Generic[B]):
         self.errors.clear()
 
     def drive(self) -> None:
-        # What runs in order has the cores to itself. Otherwise the lanes have one each.
-        if self._lanes.count > 1 and not self._in_order and threading.get_ident() != self._caller:
-            torch_private.compute_on_this_thread_alone()
+        lanes = self._lanes
         # The caller's modes do not reach this thread.
-        with torch.inference_mode(self._is_inference), torch.no_grad(), self._link.joined():
-            lane = Lane(self._lanes, self._link, self._pinned_share())
-            while True:
-                with self._taking:
-                    number = next(self._numbers)
-                    batch = None if self._is_stopped else self._attempt(number, self._take, lane)
-                if batch is None:
-                    return
-                self._attempt(number, self._work, batch, lane)
-
-    def _take(self, lane: Lane) -> B | None:
-        batch = next(self._batches, None)
-        if batch is not None and self._in_order:
-            self._in_order(batch, lane)
-        return batch
-
-    def _attempt(self, number: int, step: Callable[..., T], *args: object) -> T | None:
-        try:
-            return step(*args)
-        except BaseException as error:
-            self.stop()
-            traceback.clear_frames(error.__traceback__)
-            self.errors[number] = error
-            return None
+        with self._turn.lock, torch.inference_mode(self._is_inference), torch.no_grad():
+            if lanes.count > 1 and not lanes.has_teams and threading.get_ident() != self._caller:
+                torch_private.compute_on_this_thread_alone()
+            with self._link.joined():
+                lane, number = Lane(lanes, self._turn, self._link, self._pinned_share()), 0
+                try:
+                    while not self._is_stopped and (taken := next(self._batches, None)):
+                        number = taken[0]
+                        self._work(taken[1], lane)
+                except BaseException as error:
+                    self.stop()
+                    traceback.clear_frames(error.__traceback__)
+                    self.errors[number] = error
+                    del lane  # The traceback keeps this frame.
 
     def _pinned_share(self) -> torch.Tensor | None:
         lanes = self._lanes
-        with self._taking:
-            if self._pinned is None:
-                block = self._link.pin(lanes.pinned)
-                share = lanes.size + lanes.scratch
-                self._pinned = [] if block is None else list(block.split(share)[: lanes.count])
-            return self._pinned.pop() if self._pinned else None
+        if self._pinned is None:
+            block = self._link.pin(lanes.pinned)
+            share = lanes.size + lanes.scratch
+            self._pinned = [] if block is None else list(block.split(share)[: lanes.count])
+        return self._pinned.pop() if self._pinned else None

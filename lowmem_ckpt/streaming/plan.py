@@ -43,6 +43,7 @@ class Piece:
     # Whether the one target holds the record byte for byte.
     is_verbatim: bool = False
     buffer_offset: int = 0
+    crc: int = 0
 
 
 @dataclass(slots=True)

@@ -1,7 +1,6 @@
 """Fills tensors from one file. Each lane reads a batch, checks it, and delivers it."""
 
 import dataclasses
-import threading
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -21,10 +20,8 @@ from lowmem_ckpt.streaming.transfers import Pair, prefer_one_lane
 _SLICE = 1024 * 1024
 _UNCHECKED_SLICE = 16 * _SLICE
 # Records that only a header separates are read in one call, and the header goes here.
-_GAP = memoryview(bytearray(512))
-
-# A piece, and the memory for a part of it.
-Slice = tuple[Piece, memoryview]
+_MAX_GAP = 512
+_GAP = memoryview(bytearray(_MAX_GAP))
 
 
 class Reader:
@@ -39,7 +36,6 @@ class Reader:
         # How far `read_run` has got in each record, and the checksum up to there.
         self._run_crcs: dict[Record, tuple[int, int]] = {}
         self._inflater: Inflater | None = None
-        self._counting = threading.Lock()
 
     def fill(self, copies: Iterable[Copy]) -> None:
         """Act as `target.copy_(stored)` on each pair in turn. The shapes must be equal."""
@@ -119,32 +115,31 @@ class Reader:
         return dataclasses.replace(lanes, size=min(lanes.size, needed))
 
     def _work(self, batch: Batch, lane: Lane) -> None:
-        self._read(batch.pieces, lane.space if batch.buffer_size else _GAP)
-        if batch.buffer_size:
-            _deliver([piece for piece in batch.pieces if not piece.address], lane)
-        if self._options.on_progress:
-            with self._counting:
-                self._options.on_progress(batch.size)
-
-    def _read(self, pieces: list[Piece], space: memoryview) -> None:
+        pieces = batch.pieces
         is_checked = self._options.verify and any(p.record.crc is not None for p in pieces)
-        crc32, current, crc = zlib_ng.crc32, pieces[0], 0
-        length = _SLICE if is_checked else _UNCHECKED_SLICE
-        for offset, end, views, slices in _neighbours(pieces, space, length):
-            record = slices[-1][0].record
-            if record.deflated_size is not None:
-                if offset == record.offset or self._inflater is None:
-                    self._inflater = Inflater(self._source, record)
-                self._inflater.read_into(views[0])
-            elif self._source.read_into(views, offset, end - offset) < end - offset:
-                raise DamagedRecordError(record, "is cut short")
-            for piece, view in slices if is_checked else ():
-                if piece is not current:
-                    self._check(current, crc)
-                    current, crc = piece, 0
-                crc = crc32(view, crc)
-        if is_checked:
-            self._check(current, crc)
+        space = lane.space if batch.buffer_size else _GAP
+        reads = _join_neighbours(pieces, space, _SLICE if is_checked else _UNCHECKED_SLICE)
+        with lane.turn.given_up:
+            lane.wait_for_transfers()
+            for read in reads:
+                self._read(read)
+                for piece, view in read.slices if is_checked else ():
+                    piece.crc = zlib_ng.crc32(view, piece.crc)
+        for piece in pieces if is_checked else ():
+            self._check(piece)
+        if batch.buffer_size:
+            _deliver(pieces, lane)
+        if self._options.on_progress:
+            self._options.on_progress(batch.size)
+
+    def _read(self, read: "_Read") -> None:
+        record = read.slices[-1][0].record
+        if record.deflated_size is not None:
+            if read.offset == record.offset or self._inflater is None:
+                self._inflater = Inflater(self._source, record)
+            self._inflater.read_into(read.views[0])
+        elif self._source.read_into(read.views, read.offset, read.size) < read.size:
+            raise DamagedRecordError(record, "is cut short")
 
     def _is_unchecked(self, record: Record) -> bool:
         return self._options.verify and record.crc is not None and record not in self._verified
@@ -152,19 +147,18 @@ class Reader:
     def _must_read_whole(self, record: Record) -> bool:
         return self._is_unchecked(record) or record.deflated_size is not None
 
-    def _check(self, piece: Piece, crc: int) -> None:
-        record, count = piece.record, piece.size
+    def _check(self, piece: Piece) -> None:
+        record, count, crc = piece.record, piece.size, piece.crc
         if record.crc is None:
             return
         if count < record.size:
             # A checksum is the XOR of its pieces' shares, so they may come in any order.
             crc = zlib_ng.crc32_combine(crc, 0, record.size - piece.start - count)
-            with self._counting:
-                earlier_count, earlier_crc = self._partial_crcs.pop(record, (0, 0))
-                count, crc = count + earlier_count, crc ^ earlier_crc
-                if count < record.size:
-                    self._partial_crcs[record] = count, crc
-                    return
+            earlier_count, earlier_crc = self._partial_crcs.pop(record, (0, 0))
+            count, crc = count + earlier_count, crc ^ earlier_crc
+            if count < record.size:
+                self._partial_crcs[record] = count, crc
+                return
         self._conclude(record, crc)
 
     def _conclude(self, record: Record, crc: int) -> None:
@@ -173,13 +167,20 @@ class Reader:
         self._verified.add(record)
 
 
-def _neighbours(
-    pieces: list[Piece], space: memoryview, length: int
-) -> Iterator[tuple[int, int, list[memoryview], list[Slice]]]:
-    """Cut pieces into slices, and yield what one call can read: from where to where, into what."""
-    views: list[memoryview] = []
-    slices: list[Slice] = []
-    first = end = limit = 0
+@dataclasses.dataclass(slots=True)
+class _Read:
+    """What one call can read. `slices` are the `views` that are no gaps, each with its piece."""
+
+    offset: int
+    size: int
+    views: list[memoryview]
+    slices: list[tuple[Piece, memoryview]]
+
+
+def _join_neighbours(pieces: list[Piece], space: memoryview, length: int) -> list[_Read]:
+    """Cut the pieces into slices of at most `length`, and join those that follow each other."""
+    reads: list[_Read] = []
+    end = limit = 0
     for piece in pieces:
         record, size = piece.record, piece.size
         if piece.address:
@@ -188,40 +189,41 @@ def _neighbours(
             memory = space[piece.buffer_offset : piece.buffer_offset + size]
         offset = record.offset + piece.start
         is_joinable = record.deflated_size is None
-        parts = (
-            [memory[at : at + length] for at in range(0, size, length)]
-            if size > length
-            else (memory,)
-        )
-        for view in parts:
+        for view in _cut(memory, length) if size > length else (memory,):
             gap = offset - end
-            if not (is_joinable and 0 <= gap <= len(_GAP) and offset < limit):
-                if views:
-                    yield first, end, views, slices
-                views, slices, first = [], [], offset
+            if not (is_joinable and 0 <= gap <= _MAX_GAP and offset < limit):
+                reads.append(read := _Read(offset, 0, [], []))
                 limit = offset + length if is_joinable else 0
             elif gap:
-                views.append(_GAP[:gap])
-            views.append(view)
-            slices.append((piece, view))
+                read.views.append(_GAP[:gap])
+            read.views.append(view)
+            read.slices.append((piece, view))
             offset = end = offset + len(view)
-    yield first, end, views, slices
+            read.size = end - read.offset
+    return reads
+
+
+def _cut(memory: memoryview, length: int) -> list[memoryview]:
+    return [memory[start : start + length] for start in range(0, len(memory), length)]
 
 
 def _deliver(pieces: list[Piece], lane: Lane) -> None:
     """Copy from the buffer to the targets, while the bytes are in this thread's cache."""
-    verbatim = [piece for piece in pieces if piece.is_verbatim]
-    has_transfers = bool(verbatim)
     for piece in pieces:
-        for copy in () if piece.is_verbatim else piece.copies:
-            for target, values in blocks(piece, lane.data[piece.buffer_offset :], *copy):
-                if target.is_cpu:
-                    target.copy_(values)
-                else:
-                    lane.transfers.upload(target, values)
-                    has_transfers = True
-    if has_transfers:
-        lane.transfers.finish(_verbatim_pair(piece, lane) for piece in verbatim)
+        if not piece.is_verbatim:
+            _convert(piece, lane)
+        elif not piece.address:
+            lane.transfers.queue.append(_verbatim_pair(piece, lane))
+    lane.start_transfers()
+
+
+def _convert(piece: Piece, lane: Lane) -> None:
+    for copy in piece.copies:
+        for target, values in blocks(piece, lane.data[piece.buffer_offset :], *copy):
+            if target.is_cpu:
+                lane.turn.copy(target, values)
+            else:
+                lane.transfers.upload(target, values)
 
 
 def _verbatim_pair(piece: Piece, lane: Lane) -> Pair:

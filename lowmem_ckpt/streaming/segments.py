@@ -43,15 +43,15 @@ def devices_of(values: Iterable[object]) -> set[torch.device]:
     return {v.device for v in values if isinstance(v, torch.Tensor) and not v.is_cpu}
 
 
-def lanes_for(segments: Sequence[Segment], options: StreamOptions, host_count: int) -> Lanes:
-    """`host_count` is the number of lanes if no segment lies on a device."""
+def lanes_for(segments: Sequence[Segment], options: StreamOptions, count: int) -> Lanes:
+    """Divide the budget among at most `count` lanes."""
     tensors = [s.data for s in segments if isinstance(s.data, torch.Tensor) and not s.data.is_cpu]
     if not tensors:
-        return host_lanes(options.buffer_size, host_count)
+        return host_lanes(options.buffer_size, count)
     conversions = [(t, contiguous_stride(t.shape)) for t in tensors if not _is_bytes(t)]
-    is_serial = prefer_one_lane(conversions, sum(segment.size for segment in segments))
-    limit = 1 if is_serial else None
-    return device_lanes(options.buffer_size, devices_of(tensors), bool(conversions), limit)
+    if prefer_one_lane(conversions, sum(segment.size for segment in segments)):
+        count = 1
+    return device_lanes(options.buffer_size, devices_of(tensors), bool(conversions), count)
 
 
 def cut(segments: Sequence[Segment], offset: int, length: int) -> Iterator[Batch]:
@@ -79,40 +79,37 @@ def cut(segments: Sequence[Segment], offset: int, length: int) -> Iterator[Batch
 def fetch(batch: Batch, lane: Lane) -> list[memoryview]:
     """Return the bytes of each piece: where it lies, or else its place in the lane's buffer.
 
-    A tap's place is left as it is, and a function gets no bytes.
+    They are valid after `lane.wait_for_transfers()`. A function gets no bytes yet.
     """
     views: list[memoryview] = []
-    runs: list[tuple[torch.Tensor, int, int, int]] = []
-    position, has_transfers = 0, False
+    gathers: list[tuple[torch.Tensor, int, int, int]] = []
+    position = 0
     for segment, start, end in batch.pieces:
-        data = segment.data
+        data, size = segment.data, end - start
         if isinstance(data, (bytes, memoryview)):
-            views.append(memoryview(data)[start:end])
+            view = memoryview(data)[start:end]
         elif callable(data):
-            views.append(_NOTHING)
+            view = _NOTHING
         else:
-            views.append(lane.space[position : position + end - start])
-            if isinstance(data, torch.Tensor):
-                has_transfers = has_transfers or not data.is_cpu
-                if _is_bytes(data):
-                    runs.append((data, start, end, position))
-                else:
-                    _gather(data, start, end, lane, position)
-        position += end - start
-    if has_transfers:
-        lane.transfers.finish(
-            (lane.view(at, torch.uint8, (end - start,), (1,)), _part(data, start, end))
-            for data, start, end, at in runs
-        )
+            view = lane.space[position : position + size]
+            if isinstance(data, Tap):
+                data.read_into(view)
+            elif _is_bytes(data):
+                run = data if size == segment.size else data[start:end]
+                lane.transfers.queue.append((lane.view(position, torch.uint8, (size,), (1,)), run))
+            else:
+                gathers.append((data, start, end, position))
+        views.append(view)
+        position += size
+    # These come last since they may give up the turn, which keeps taps in order.
+    for data, start, end, position in gathers:
+        _gather(data, start, end, lane, position)
+    lane.start_transfers()
     return views
 
 
 def _is_bytes(tensor: torch.Tensor) -> bool:
     return tensor.dtype is torch.uint8 and tensor.stride() == (1,) and not tensor.is_cpu
-
-
-def _part(data: torch.Tensor, start: int, end: int) -> torch.Tensor:
-    return data if end - start == data.nbytes else data[start:end]
 
 
 def _gather(tensor: torch.Tensor, start: int, end: int, lane: Lane, position: int) -> None:
@@ -123,7 +120,7 @@ def _gather(tensor: torch.Tensor, start: int, end: int, lane: Lane, position: in
         shape = tuple(map(len, block))
         place = lane.view(position, tensor.dtype, shape, contiguous_stride(shape))
         if values.is_cpu:
-            place.copy_(values)
+            lane.turn.copy(place, values)
         else:
             lane.transfers.download(place, values)
         position += math.prod(shape) * itemsize

@@ -135,6 +135,8 @@ def _fill(copy: torch.Tensor, segments: list[Segment], options: StreamOptions) -
 
     def place(batch: Batch, lane: Lane) -> None:
         parts = [np.frombuffer(view, np.uint8) for view in fetch(batch, lane)]
-        np.concatenate(parts, out=target[batch.offset : batch.offset + batch.size])
+        with lane.turn.given_up:
+            lane.wait_for_transfers()
+            np.concatenate(parts, out=target[batch.offset : batch.offset + batch.size])
 
     run_batches(cut(segments, 0, lanes.size if lanes.devices else BUFFER_SIZE), lanes, place)

@@ -5,7 +5,6 @@ the device only ever sends or receives a run of its memory as it is, and the hos
 """
 
 import contextlib
-import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
@@ -13,6 +12,7 @@ import torch
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.streaming.memory import ALIGNMENT
 from lowmem_ckpt.streaming.stored import is_dense, outermost, same_layout, span
+from lowmem_ckpt.streaming.turns import Turn
 
 # A target, and its source.
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -36,9 +36,6 @@ class Link:
             # There the lanes use streams of their own, if it has any, and each transfer blocks.
             with contextlib.suppress(RuntimeError, ValueError):
                 torch.accelerator.synchronize(device)
-        # Each call into torch lets go of the GIL, so lanes that submit at once would trade it back
-        # and forth. Nor is every kind of device safe to use from two threads.
-        self.turn = threading.RLock()
 
     @contextlib.contextmanager
     def joined(self) -> Iterator[None]:
@@ -63,56 +60,61 @@ class Link:
 
 
 class Transfers:
-    """Those of one lane. Its buffer is in use until `finish`."""
+    """Those of one lane. They are queued, then started together, and have one event."""
 
-    def __init__(self, link: Link, scratch: torch.Tensor) -> None:
-        self._link = link
+    def __init__(self, link: Link, turn: Turn, scratch: torch.Tensor) -> None:
+        self._is_asynchronous = link.is_asynchronous
+        self._turn = turn
         self._scratch = scratch
         self._used = 0
-        self._waiting: list[Pair] = []
-        # A lane that waits for one of these leaves its core to another.
-        self._events = [torch.cuda.Event(blocking=True) for _ in link.streams]
+        # Both sides of each must be laid out alike.
+        self.queue: list[Pair] = []
+        # A lane that waits for such an event leaves its core to another.
+        self._events = [(torch.cuda.Event(blocking=True), stream) for stream in link.streams]
 
-    def finish(self, more: Iterable[Pair] = ()) -> None:
-        """Make the waiting transfers and `more`, whose two sides must be laid out alike."""
-        link = self._link
-        with link.turn:
-            for pairs in (self._waiting, more):
-                for target, source in pairs:
-                    target.copy_(source, link.is_asynchronous)
-            for event, stream in zip(self._events, link.streams, strict=True):
-                event.record(stream)
-        for event in self._events:
+    def start(self) -> None:
+        for target, source in self.queue:
+            target.copy_(source, self._is_asynchronous)
+        self.queue.clear()
+        for event, stream in self._events:
+            event.record(stream)
+
+    def wait(self) -> None:
+        for event, _ in self._events:
             event.synchronize()
-        self._waiting.clear()
         self._used = 0
 
     def upload(self, target: torch.Tensor, values: torch.Tensor) -> None:
-        """Act as `target.copy_(values)`."""
+        """Queue `target.copy_(values)`."""
         if _are_alike(target, values):
-            self._waiting.append((target, values))
+            self.queue.append((target, values))
             return
         for part, part_values in self._windows(target, values):
             run, staged, staged_part = self._stage(part)
             if len(run) == part.numel():
-                staged_part.copy_(part_values)
-                self._waiting.append((run, staged))
-                continue
-            # What lies in the gaps makes the round trip, and no other lane may change it meanwhile.
-            with self._link.turn:
+                self._turn.copy(staged_part, part_values)
+                self.queue.append((run, staged))
+            else:
+                # What lies in the gaps makes the round trip. With the turn, no lane can change it.
                 staged.copy_(run)
                 staged_part.copy_(part_values)
                 run.copy_(staged)
 
     def download(self, place: torch.Tensor, values: torch.Tensor) -> None:
-        """Act as `place.copy_(values)`."""
+        """Queue `place.copy_(values)`."""
         if _are_alike(values, place):
-            self._waiting.append((place, values))
+            self.queue.append((place, values))
             return
         for part, part_place in self._windows(values, place):
             run, staged, staged_part = self._stage(part)
-            self.finish([(staged, run)])
-            part_place.copy_(staged_part)
+            self.queue.append((staged, run))
+            self._finish()
+            self._turn.copy(part_place, staged_part)
+
+    def _finish(self) -> None:
+        self.start()
+        with self._turn.given_up:
+            self.wait()
 
     def _windows(self, on_device: torch.Tensor, on_host: torch.Tensor) -> Iterator[Pair]:
         """Halve both until a part fits the scratch space, and its gaps are cheaper than a cut."""
@@ -132,7 +134,7 @@ class Transfers:
         count = span(part.shape, part.stride())
         size = count * part.itemsize
         if self._used + size > len(self._scratch):
-            self.finish()
+            self._finish()
         staged = self._scratch[self._used : self._used + size].view(part.dtype)
         self._used += size + -size % ALIGNMENT
         run, staged_part = (

@@ -4,9 +4,10 @@ Each lane fetches a batch, checksums it and writes it. Each page of the file is 
 whole: to write to a page again would wait for its writeback, and send it to the disk a second time.
 """
 
+import contextlib
 import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from zlib_ng import zlib_ng
@@ -22,48 +23,41 @@ from lowmem_ckpt.streaming.sink import Destination
 _LANES = 4
 
 
-@dataclass(slots=True)
-class _Turn:
-    """A batch completes its checksums after the one before it. Each lock is held until then."""
-
-    batch: Batch
-    earlier: threading.Lock
-    own: threading.Lock
-
-
 def write_segments(
     sink: Destination, segments: Sequence[Segment], options: StreamOptions, offset: int = 0
 ) -> None:
     """Write from `offset` on, which is the start of a page, and set each `crc`."""
-    lanes = lanes_for(segments, options, _LANES)
+    kinds = {type(segment.data) for segment in segments}
+    # Taps compute one at a time, so each may use all cores.
+    lanes = replace(lanes_for(segments, options, _LANES), has_teams=Tap in kinds)
     total = offset + sum(segment.size for segment in segments)
     # Only a buffer on huge pages reaches the disk in requests that are large enough.
     is_direct = total > lanes.size >= HUGE_PAGE and has_huge_pages() and sink.bypass_cache(total)
-    kinds = {type(segment.data) for segment in segments}
-    has_taps = Tap in kinds
-    is_packed = is_direct or has_taps or any(issubclass(kind, torch.Tensor) for kind in kinds)
-    counting = threading.Lock()
+    is_packed = is_direct or any(issubclass(kind, (torch.Tensor, Tap)) for kind in kinds)
+    # The lock of a batch is held until its checksums are complete, which the next one waits for.
+    latest = threading.Lock()
 
-    def write(turn: _Turn, lane: Lane) -> None:
-        batch = turn.batch
-        try:
+    def write(batch: Batch, lane: Lane) -> None:
+        nonlocal latest
+        earlier, latest = latest, threading.Lock()
+        with contextlib.ExitStack() as incomplete:
+            incomplete.enter_context(latest)
             views = fetch(batch, lane)
-            crcs = [zlib_ng.crc32(view) for view in views]
-            with turn.earlier:
-                _complete(batch, views, crcs)
-        finally:
-            turn.own.release()
-        if is_packed:
-            views = [_pack(batch, views, lane.space)]
-        if not (is_direct and sink.write_direct(views[0], batch.offset)):
-            sink.write(views, batch.offset)
-            sink.start_writeback(batch.offset, batch.size)
+            with lane.turn.given_up:
+                lane.wait_for_transfers()
+                crcs = [zlib_ng.crc32(view) for view in views]
+                with earlier:
+                    _complete(batch, views, crcs)
+                incomplete.close()
+                if is_packed:
+                    views = [_pack(batch, views, lane.space)]
+                if not (is_direct and sink.write_direct(views[0], batch.offset)):
+                    sink.write(views, batch.offset)
+                    sink.start_writeback(batch.offset, batch.size)
         if options.on_progress:
-            with counting:
-                options.on_progress(batch.size)
+            options.on_progress(batch.size)
 
-    turns = _in_turns(cut(segments, offset, lanes.size if is_packed else BUFFER_SIZE))
-    run_batches(turns, lanes, write, _draw_from_taps if has_taps else None)
+    run_batches(cut(segments, offset, lanes.size if is_packed else BUFFER_SIZE), lanes, write)
 
 
 def combined_crc(segments: Sequence[Segment], crc: int = 0) -> int:
@@ -71,23 +65,6 @@ def combined_crc(segments: Sequence[Segment], crc: int = 0) -> int:
     for segment in segments:
         crc = zlib_ng.crc32_combine(crc, segment.crc, segment.size)
     return crc
-
-
-def _in_turns(batches: Iterator[Batch]) -> Iterator[_Turn]:
-    earlier = threading.Lock()
-    for batch in batches:
-        own = threading.Lock()
-        own.acquire()
-        yield _Turn(batch, earlier, own)
-        earlier = own
-
-
-def _draw_from_taps(turn: _Turn, lane: Lane) -> None:
-    position = 0
-    for segment, start, end in turn.batch.pieces:
-        if isinstance(segment.data, Tap):
-            segment.data.read_into(lane.space[position : position + end - start])
-        position += end - start
 
 
 def _complete(batch: Batch, views: list[memoryview], crcs: list[int]) -> None:
