@@ -33,6 +33,9 @@ from lowmem_ckpt.streaming.stored import DamagedRecordError, StoredTensor
 
 logger = logging.getLogger(__name__)
 
+# Planning takes a few hundred bytes for each.
+_COPIES_AT_ONCE = 4096
+
 
 @contextlib.contextmanager
 def _naming(path: Path, index: Any = None) -> Iterator[None]:
@@ -81,6 +84,7 @@ class TensorFile:
             raise
         self.format = "safetensors" if is_safetensors else "torch"
         self.index = contents.index
+        tree.share_versions(self.index)
         self._records = contents.records
         self._reader = Reader(self._source, options)
         if not (is_safetensors or torch_layouts.is_zip(self._source)):
@@ -93,7 +97,8 @@ class TensorFile:
     def fill(self, copies: Iterable[Copy]) -> None:
         """Stream into existing tensors, within the buffer size. A DTensor gets its shard."""
         with _naming(self.path, self.index):
-            self._reader.fill(into_shards(copies))
+            for share in _shares(into_shards(copies)):
+                self._reader.fill(share)
 
     def chunks(self, stored: StoredTensor, count: int) -> Iterator[torch.Tensor]:
         """Yield a tensor's values in row-major order, `count` at a time, in one reused buffer."""
@@ -131,6 +136,17 @@ class TensorFile:
         done: dict[int, Any] = {}
         with _naming(self.path, self.index):
             return tree.substitute(node, _Builder(self._reader, done), done)
+
+
+def _shares(copies: Iterable[Copy]) -> Iterator[list[Copy]]:
+    """Cut between records, so that views of one that follow each other are read in one sweep."""
+    share: list[Copy] = []
+    for copy in copies:
+        if len(share) >= _COPIES_AT_ONCE and copy[0].record is not share[-1][0].record:
+            yield share
+            share = []
+        share.append(copy)
+    yield share
 
 
 class _Builder:

@@ -3,6 +3,7 @@
 import pickle
 import struct
 import sys
+from typing import Any
 
 import torch
 
@@ -41,7 +42,9 @@ def is_torch_file(source: Source) -> bool:
 def read_contents(source: Source, verify: bool) -> Contents:
     """Read a file's structure, and none of its tensor data."""
     if is_zip(source):
-        return _read_zip(source, verify)
+        index, used = _read_zip(source, verify)
+        # Only now, when the pickle and the names of the records have made room.
+        return Contents(index, list(dict.fromkeys(used)))
     if is_old_format(source):
         return _read_old_format(source)
     if source.size == 0:
@@ -52,7 +55,8 @@ def read_contents(source: Source, verify: bool) -> Contents:
     )
 
 
-def _read_zip(source: Source, verify: bool) -> Contents:
+def _read_zip(source: Source, verify: bool) -> tuple[Any, list[Record]]:
+    """Return the index, and the record of each of its storages."""
     records = archive.read_records(source, derive=verify)
     ending = f"/{_INDEX}"
     indexes = [name for name in records if name.endswith(ending) or name == _INDEX]
@@ -64,7 +68,7 @@ def _read_zip(source: Source, verify: bool) -> Contents:
         byteorder = archive.read_whole(source, marker, verify)
         if byteorder not in (b"little", b"big"):
             raise DamagedRecordError(marker, "names no byte order")
-    used: dict[Record, None] = {}
+    used: list[Record] = []
 
     def find_record(key: str, size: int) -> Record:
         record = records.get(f"{folder}data/{key}")
@@ -72,13 +76,13 @@ def _read_zip(source: Source, verify: bool) -> Contents:
             raise DamagedCheckpointError(f"record {f'{folder}data/{key}'!r} is missing")
         if record.size != size:
             raise DamagedRecordError(record, f"has {record.size} bytes instead of {size}")
-        used[record] = None
+        used.append(record)
         return record
 
     vocabulary = TorchVocabulary(find_record, swapped=byteorder.decode() != sys.byteorder)
     pickled = archive.read_whole(source, records[indexes[0]], verify)
     index, _ = pickle_machine.parse(pickled, 0, vocabulary, vocabulary.learn)
-    return Contents(index, list(used))
+    return index, used
 
 
 def _read_old_format(source: Source) -> Contents:

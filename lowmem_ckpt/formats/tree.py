@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lowmem_ckpt import torch_private
 from lowmem_ckpt.formats import limits
 from lowmem_ckpt.streaming.stored import Record, StoredTensor
 
@@ -60,6 +61,19 @@ def as_stored_tensor(value: Any) -> StoredTensor | None:
 
 def has_text_keys(index: Any) -> bool:
     return isinstance(index, dict) and set(map(type, index)) <= {str}
+
+
+def share_versions(index: Any) -> None:
+    """Let modules of one version share the dict that says so. Those are a sixth of an index."""
+    shared: dict[int, dict[str, int]] = {}
+    _replace_versions(index, lambda entry: shared.setdefault(entry["version"], entry))
+
+
+def _replace_versions(state: Any, replace: Callable[[dict[str, int]], dict[str, int]]) -> None:
+    metadata = torch_private.get_metadata(state)
+    for path, entry in metadata.items() if type(metadata) in _DICTS else ():
+        if type(entry) is dict and len(entry) == 1 and type(entry.get("version")) is int:
+            metadata[path] = replace(entry)
 
 
 def _parts(value: Any) -> list[Any] | None:
@@ -128,6 +142,8 @@ def substitute(value: Any, replace: Callable[[Any], Any], done: dict[int, Any]) 
                 result[substitute(key, replace, done)] = substitute(item, replace, done)
             for name, item in getattr(value, "__dict__", {}).items():
                 vars(result)[name] = substitute(item, replace, done)
+            # Each module gets its own again, since its hooks may write there.
+            _replace_versions(result, dict)
         elif kind in _SEQUENCES:
             result = kind([substitute(item, replace, done) for item in value])
         else:

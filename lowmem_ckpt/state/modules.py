@@ -88,7 +88,7 @@ def stream_into(file: TensorFile, module: torch.nn.Module, strict: bool) -> Any:
     return results[0]
 
 
-def _plain_copies(saved: Any, root: torch.nn.Module) -> list[Copy] | None:
+def _plain_copies(saved: Any, root: torch.nn.Module) -> Iterator[Copy] | None:
     """Pair the tensors up, if that is all that `load_state_dict` would do.
 
     It filters all keys for each child, which with a thousand layers takes longer than the read.
@@ -97,7 +97,8 @@ def _plain_copies(saved: Any, root: torch.nn.Module) -> list[Copy] | None:
     swaps = torch.__future__.get_swap_module_params_on_conversion()
     if swaps or not (is_stock and isinstance(saved, dict)):
         return None
-    copies, unused = [], len(saved)
+    # Two lists take a quarter of the room of their pairs.
+    sources, targets, unused = [], [], len(saved)
     for prefix, module in walk(root):
         if not only_copies(module):
             return None
@@ -109,8 +110,9 @@ def _plain_copies(saved: Any, root: torch.nn.Module) -> list[Copy] | None:
             stored = as_stored_tensor(value)
             if not (stored and can_stream_into(target) and target.shape == stored.shape):
                 return None
-            copies.append((stored, target))
-    return None if unused else copies
+            sources.append(stored)
+            targets.append(target)
+    return None if unused else zip(sources, targets, strict=True)
 
 
 def live_tensors(root: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
