@@ -93,6 +93,25 @@ def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return own
 
 
+def all_modules(root: torch.nn.Module) -> list[torch.nn.Module]:
+    """Those of `root.modules()`, level by level. That one spends its time on their names."""
+    found, seen = [root], {id(root)}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def tensor_types(root: torch.nn.Module) -> set[type]:
+    """The classes of all parameters and buffers, which is much quicker than naming them."""
+    kinds: set[type] = set()
+    for module in all_modules(root):
+        kinds.update(map(type, module._parameters.values()), map(type, module._buffers.values()))
+    return kinds - {type(None)}
+
+
 def has_stock_loading(module: torch.nn.Module) -> bool:
     """Whether no hook or override takes part in loading a module's own tensors."""
     loader = getattr(module._load_from_state_dict, "__func__", None)

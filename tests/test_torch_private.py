@@ -76,6 +76,8 @@ def test_the_parts_of_a_module():
     layer.register_buffer("transient", torch.ones(1), persistent=False)
     assert list(torch_private.own_tensors(layer)) == list(layer.state_dict()) == ["weight", "kept"]
     parent = nn.ModuleDict({"a": layer, "b": layer, "c": None})
+    assert torch_private.tensor_types(parent) == {nn.Parameter, torch.Tensor}
+    assert torch_private.all_modules(parent) == list(parent.modules())
     assert torch_private.children(parent) == {"a": layer, "b": layer}
     assert [torch_private.is_child_set_to_none(parent, name) for name in "acd"] == [0, 1, 0]
 

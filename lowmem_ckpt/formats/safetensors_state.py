@@ -122,6 +122,7 @@ class _Decoder:
         self._tensors = tensors
         self.unused = dict(tensors)
         self._keys: dict[str, str] = {}
+        self._versions: dict[int, Any] = {}
         # A stand-in for each tensor that was removed, until a dict drops it with its key.
         self.holes: dict[_Hole, str] = {}
 
@@ -145,6 +146,8 @@ class _Decoder:
                     made[key] = value
             if "attributes" in fields:
                 vars(made).update(fields["attributes"])
+            if tree.is_version(made):
+                return self._versions.setdefault(made["version"], made)
             return made
         if kind in _SEQUENCES:
             return _SEQUENCES[kind](content)

@@ -84,7 +84,6 @@ class TensorFile:
             raise
         self.format = "safetensors" if is_safetensors else "torch"
         self.index = contents.index
-        tree.share_versions(self.index)
         self._records = contents.records
         self._reader = Reader(self._source, options)
         if not (is_safetensors or torch_layouts.is_zip(self._source)):

@@ -10,7 +10,7 @@ import torch
 from lowmem_ckpt.errors import DamagedCheckpointError
 from lowmem_ckpt.formats import archive, limits, pickle_machine
 from lowmem_ckpt.formats.torch_pickle import TorchVocabulary
-from lowmem_ckpt.formats.tree import Contents
+from lowmem_ckpt.formats.tree import Contents, share_versions
 from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import DamagedRecordError, Record
 
@@ -43,6 +43,7 @@ def read_contents(source: Source, verify: bool) -> Contents:
     """Read a file's structure, and none of its tensor data."""
     if is_zip(source):
         index, used = _read_zip(source, verify)
+        share_versions(index)
         # Only now, when the pickle and the names of the records have made room.
         return Contents(index, list(dict.fromkeys(used)))
     if is_old_format(source):

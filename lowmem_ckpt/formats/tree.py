@@ -63,17 +63,20 @@ def has_text_keys(index: Any) -> bool:
     return isinstance(index, dict) and set(map(type, index)) <= {str}
 
 
+def is_version(value: Any) -> bool:
+    """Whether this is what torch notes for each module. Equal ones may be one object in an index.
+
+    They would otherwise be a sixth of it.
+    """
+    return type(value) is dict and len(value) == 1 and type(value.get("version")) is int
+
+
 def share_versions(index: Any) -> None:
-    """Let modules of one version share the dict that says so. Those are a sixth of an index."""
-    shared: dict[int, dict[str, int]] = {}
-    _replace_versions(index, lambda entry: shared.setdefault(entry["version"], entry))
-
-
-def _replace_versions(state: Any, replace: Callable[[dict[str, int]], dict[str, int]]) -> None:
-    metadata = torch_private.get_metadata(state)
+    metadata = torch_private.get_metadata(index)
+    shared: dict[int, Any] = {}
     for path, entry in metadata.items() if type(metadata) in _DICTS else ():
-        if type(entry) is dict and len(entry) == 1 and type(entry.get("version")) is int:
-            metadata[path] = replace(entry)
+        if is_version(entry):
+            metadata[path] = shared.setdefault(entry["version"], entry)
 
 
 def _parts(value: Any) -> list[Any] | None:
@@ -135,6 +138,8 @@ def substitute(value: Any, replace: Callable[[Any], Any], done: dict[int, Any]) 
     kind = type(value)
     if kind not in _NESTED and kind is not StoredTensor and kind is not StoredStorage:
         return value
+    if is_version(value):  # Each module gets its own, since its hooks may write there.
+        return dict(value)
     if id(value) not in done:
         if kind in _DICTS:
             result: Any = kind()
@@ -142,8 +147,6 @@ def substitute(value: Any, replace: Callable[[Any], Any], done: dict[int, Any]) 
                 result[substitute(key, replace, done)] = substitute(item, replace, done)
             for name, item in getattr(value, "__dict__", {}).items():
                 vars(result)[name] = substitute(item, replace, done)
-            # Each module gets its own again, since its hooks may write there.
-            _replace_versions(result, dict)
         elif kind in _SEQUENCES:
             result = kind([substitute(item, replace, done) for item in value])
         else:

@@ -1,13 +1,14 @@
 """Live modules and optimizers that hold DTensors, as under FSDP2 or tensor parallelism."""
 
+import itertools
 import sys
 from collections.abc import Callable, Sequence
-from itertools import chain
 from typing import Any
 
 import torch
 
-from lowmem_ckpt.formats.dcp.dtensors import dtensor_class, is_dtensor, local_tensor
+from lowmem_ckpt import torch_private
+from lowmem_ckpt.formats.dcp.dtensors import dtensor_class, local_tensor
 from lowmem_ckpt.formats.dcp.private import resharding_hooks
 from lowmem_ckpt.streaming.memory import allocate
 from lowmem_ckpt.streaming.stored import contiguous_stride, is_dense
@@ -15,14 +16,15 @@ from lowmem_ckpt.streaming.stored import contiguous_stride, is_dense
 
 def is_sharded(obj: object) -> bool:
     """Ranks answer alike, without a collective. Who has imported no DTensor pays nothing."""
-    if dtensor_class() is None:
+    if (dtensor := dtensor_class()) is None:
         return False
     if isinstance(obj, torch.nn.Module):
-        tensors = chain(obj.parameters(), obj.buffers())
-        return any(map(is_dtensor, tensors)) or bool(_resharders(obj))
+        kinds = torch_private.tensor_types(obj)
+        return any(issubclass(kind, dtensor) for kind in kinds) or bool(_resharders(obj))
     if isinstance(obj, torch.optim.Optimizer):
         groups = getattr(obj, "param_groups", ())
-        return any(is_dtensor(p) for group in groups for p in group["params"])
+        kinds = {type(parameter) for group in groups for parameter in group["params"]}
+        return any(issubclass(kind, dtensor) for kind in kinds)
     return False
 
 
@@ -37,9 +39,10 @@ def reshard(module: torch.nn.Module) -> None:
 
 def _resharders(module: torch.nn.Module) -> list[Callable[[], None]]:
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-    parts: list[Any] = list(module.modules()) if kind else []
+    parts: list[Any] = torch_private.all_modules(module) if kind else []
     # `fully_shard` may have been given a parent of `module`, which only its hooks lead to.
-    hooks = [hook for part in parts for hook in resharding_hooks(part)]
+    hooked = itertools.filterfalse(torch_private.has_stock_loading, parts)
+    hooks = [hook for part in hooked for hook in resharding_hooks(part)]
     return [*(part.reshard for part in parts if kind and isinstance(part, kind)), *hooks]
 
 

@@ -8,15 +8,23 @@ import os
 import pickletools
 import random
 import struct
+import tracemalloc
 import zipfile
 from collections import Counter, OrderedDict
 
 import pytest
 import torch
 
-from lowmem_ckpt import CheckpointError, DamagedCheckpointError
+from lowmem_ckpt import CheckpointError, DamagedCheckpointError, torch_recovery
 from lowmem_ckpt.cli.main import main
-from lowmem_ckpt.formats import archive, pickle_machine, plain_pickler, torch_writer, writing
+from lowmem_ckpt.formats import (
+    archive,
+    pickle_machine,
+    plain_pickler,
+    tensor_file,
+    torch_writer,
+    writing,
+)
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.torch_pickle import TorchVocabulary
 from lowmem_ckpt.formats.zip_directory import Directory
@@ -24,7 +32,17 @@ from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import Record
 from tests.formats.test_bad_files import mutate
-from tests.support import Buffers, assert_same, flip_bit, load, rezip, save, save_own, save_state
+from tests.support import (
+    Buffers,
+    assert_same,
+    flip_bit,
+    load,
+    mlp,
+    rezip,
+    save,
+    save_own,
+    save_state,
+)
 
 CASES = int(os.environ.get("FUZZ_CASES", "400"))
 
@@ -277,3 +295,53 @@ def test_an_index_takes_few_system_calls(tmp_path, monkeypatch, kind):
         monkeypatch.setattr(os, name, lambda *args, real=real: calls.append(real) or real(*args))
     TensorFile(path, StreamOptions()).close()
     assert 0 < len(calls) < 80
+
+
+@pytest.mark.parametrize("format", writing.FORMATS)
+def test_each_module_has_a_version_entry_of_its_own(tmp_path, format):
+    model, seen = mlp(), []
+    written(model.state_dict(), tmp_path / "file", format)
+
+    def note(module, state, prefix, metadata, *_):
+        seen.append(dict(metadata))
+        metadata["noted"] = True
+
+    for layer in model:
+        layer.register_load_state_dict_pre_hook(note)
+    torch_recovery(model, tmp_path / "file", end_of_epoch=True)
+    assert seen == [{"version": 1}] * len(model)
+
+
+def peak_of(action, *args):
+    tracemalloc.start()
+    try:
+        action(*args)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("format", writing.FORMATS)
+def test_a_tensor_takes_less_than_a_kibibyte(tmp_path, monkeypatch, format):
+    """This counts Python's objects. The benchmark measures the whole process."""
+    monkeypatch.setattr(tensor_file, "_COPIES_AT_ONCE", 100)
+    peaks = {}
+    for count in (200, 1000, 3000):  # The first fills the caches.
+        model = torch.nn.Sequential(*(torch.nn.LayerNorm(2) for _ in range(count // 2)))
+        path = tmp_path / str(count)
+        preparing = peak_of(writing.prepare, model.state_dict(), format)
+        written(model.state_dict(), path, format)
+        peaks[count] = preparing, peak_of(torch_recovery, model, path, True)
+    preparing, loading = ((b - a) / 2000 for a, b in zip(peaks[1000], peaks[3000], strict=True))
+    assert 100 < preparing < 1024 and 100 < loading < 1024
+
+
+@pytest.mark.parametrize("format", writing.FORMATS)
+def test_copies_keep_their_order_from_one_share_to_the_next(tmp_path, monkeypatch, format):
+    monkeypatch.setattr(tensor_file, "_COPIES_AT_ONCE", 2)
+    flat, tied = torch.randn(9), torch.zeros(3)
+    saved = dict(zip("abcdefg", [*flat.chunk(3), *torch.randn(4, 3)], strict=True))
+    written(saved, tmp_path / "file", format)
+    model = Buffers(**{name: tied if name in "af" else torch.zeros(3) for name in saved})
+    torch_recovery(model, tmp_path / "file", end_of_epoch=True)
+    assert_same(model.state_dict(), {**saved, "a": saved["f"]})
