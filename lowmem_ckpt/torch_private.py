@@ -15,8 +15,6 @@ T = TypeVar("T", bound=torch.Tensor)
 set_grad_enabled = torch._C._set_grad_enabled
 # A context in which no TorchFunctionMode sees our own operations.
 outside_modes = torch._C.DisableTorchFunction
-# `copy_` on each pair of two lists, for one handover of the GIL.
-copy_each = torch._foreach_copy_
 # Sets or clears the flag that `is_neg` reads, without touching the data.
 lazily_negated = torch._neg_view
 

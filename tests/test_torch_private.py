@@ -139,12 +139,6 @@ def test_set_own_tensor_and_own_state():
     assert state["bias"] is new and norm.get_buffer("running_var").data_ptr() == new.data_ptr()
 
 
-def test_copy_each():
-    target = torch.zeros(5, dtype=torch.half)
-    torch_private.copy_each(target.split(2), torch.arange(5.0).split(2))
-    assert target.tolist() == [0, 1, 2, 3, 4]
-
-
 def test_lazily_negated():
     values = torch.arange(3.0)
     negated = torch_private.lazily_negated(values)

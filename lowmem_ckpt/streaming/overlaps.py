@@ -1,5 +1,6 @@
 """Orders copies whose targets share memory."""
 
+import itertools
 from collections.abc import Iterable
 
 import numpy as np
@@ -26,25 +27,22 @@ def in_waves(copies: Iterable[Copy]) -> list[list[Copy]]:
 def _overlapping(copies: list[Copy]) -> set[int]:
     if len(copies) < 2:
         return set()
-    starts = np.fromiter((_address(target) for _, target in copies), np.uint64, len(copies))
-    ends = starts + np.fromiter((_length(target) for _, target in copies), np.uint64, len(copies))
+    extents = itertools.chain.from_iterable(_extent(target) for _, target in copies)
+    starts, lengths = np.fromiter(extents, np.uint64, 2 * len(copies)).reshape(-1, 2).T
+    ends = starts + lengths
     order = starts.argsort()
     clashes = np.flatnonzero(starts[order[1:]] < np.maximum.accumulate(ends[order[:-1]]))
     return {*order[clashes].tolist(), *order[clashes + 1].tolist()}
 
 
-def _address(tensor: torch.Tensor) -> int:
-    # Some devices have no addresses.
-    return tensor.data_ptr() or id(tensor)
-
-
-def _length(tensor: torch.Tensor) -> int:
-    if not tensor.data_ptr():
-        return 1
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """Return where its memory starts, and how long that is."""
+    if not (address := tensor.data_ptr()):  # Some devices have no addresses.
+        return id(tensor), 1
     if tensor.is_contiguous():
-        return tensor.nbytes
-    return span(tensor.shape, tensor.stride()) * tensor.itemsize
+        return address, tensor.nbytes
+    return address, span(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def _identity(tensor: torch.Tensor) -> object:
-    return _address(tensor), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+    return _extent(tensor), tensor.device, tensor.dtype, tensor.shape, tensor.stride()

@@ -111,7 +111,7 @@ class Plan:
                 continue
             size, step = record.size, _DIRECT_BATCH if route else buffer_size
             if size <= step:
-                yield Piece(record, 0, size, route, (copy,), True)
+                yield Piece(record, 0, size, route, (copy,), True)  # The commonest case, quickly.
                 continue
             for start in range(0, size, step):
                 address = route and route + start
@@ -132,9 +132,10 @@ def _route(stored: StoredTensor, target: torch.Tensor) -> int | None:
         and is_dense(target)
     ):
         return _CONVERTED
-    if target.is_cpu or target.is_cuda:
+    is_cpu = target.is_cpu
+    if is_cpu or target.is_cuda:
         require_storage(target, size)
-    return target.data_ptr() if target.is_cpu else _UPLOADED
+    return target.data_ptr() if is_cpu else _UPLOADED
 
 
 def _shared_pieces(
