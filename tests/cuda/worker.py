@@ -22,6 +22,7 @@ HERE = Path(__file__).parent
 PATIENCE = 180
 _CHANNEL = "CUDA_TESTS_CHANNEL"
 _NEW_FORK = None
+_STAND_IN = {"STAND_IN_DEVICES": 2, "STAND_IN_INSTANT": ""}
 
 
 def is_worker():
@@ -68,13 +69,14 @@ class Worker:
 
     def _start(self):
         try:
-            variables = stand_in.environment() if self._on_stand_in else dict(os.environ)
+            variables = stand_in.environment(**_STAND_IN) if self._on_stand_in else dict(os.environ)
         except stand_in.Unavailable as reason:
             pytest.skip(str(reason))
         variables = {k: v for k, v in variables.items() if not k.startswith("PYTEST_")}
         self._channel, theirs = multiprocessing.Pipe()
         variables |= {
             _CHANNEL: str(theirs.fileno()),
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "OMP_NUM_THREADS": "1",
             "HF_HUB_OFFLINE": "1",
             "GLOO_SOCKET_IFNAME": "lo",

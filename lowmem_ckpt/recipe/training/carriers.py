@@ -98,9 +98,10 @@ def _masks(augmenter: Any) -> dict[str, Any] | None:
 
 def _set_masks(augmenter: Any, state: dict[str, Any]) -> None:
     device = None if state["on_cpu"] else torch.accelerator.current_accelerator()
-    masks = torch.zeros(state["shape"], device=device or "cpu")
+    # Deterministic algorithms rule out CUDA's cumsum of floats. An overflow keeps the parity.
+    masks = torch.zeros(state["shape"], dtype=torch.uint8, device=device or "cpu")
     masks[state["edges"].unbind(1)] = 1
-    augmenter.dropped_masks = masks.cumsum_(1).add_(1).remainder_(2)
+    augmenter.dropped_masks = masks.cumsum_(1).add_(1).remainder_(2).to(torch.get_default_dtype())
     augmenter.sig_len, augmenter.first = masks.shape[1], False
 
 
