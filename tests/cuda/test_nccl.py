@@ -16,7 +16,12 @@ from tests.cuda.support import GPU, device_memory, state_on_device
 from tests.support import assert_same, load, mlp, train
 
 
-@pytest.fixture(params=[pytest.param("nccl", marks=pytest.mark.real_gpu), pytest.param("fake", marks=pytest.mark.stand_in)])
+@pytest.fixture(
+    params=[
+        pytest.param("nccl", marks=pytest.mark.real_gpu),
+        pytest.param("fake", marks=pytest.mark.stand_in),
+    ]
+)
 def group(request, monkeypatch):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("LOCAL_RANK", "0")
