@@ -88,7 +88,7 @@ def _command(part: str, options: argparse.Namespace, folder: Path) -> list[str]:
     if part == "nccl":
         return [*pytest, _NCCL_TESTS]
     if part == "demo":
-        return [sys.executable, "recipes/demo/run.py"]
+        return [sys.executable, "recipes/demo/run.py", "--device", "cuda"]
     return [
         *(sys.executable, "-m", "benchmarks", "--device", "cuda", "--no-plot"),
         *("--scenarios", *_SCENARIOS[part], "--contenders", *OUR_FORMATS, *GPU_PEERS, *FLOORS),
