@@ -11,10 +11,14 @@ from typing import Any
 
 import torch
 
+from lowmem_ckpt import torch_private
+
 
 def declared_ties(model: torch.nn.Module) -> dict[str, str]:
     """Map each name that is meant to be tied to the name whose tensor it takes."""
-    ties = {}
+    ties: dict[str, str] = {}
+    if not any("all_tied_weights_keys" in vars(part) for part in torch_private.all_modules(model)):
+        return ties
     for path, module in model.named_modules():
         prefix = f"{path}." if path else ""
         for name, source in (vars(module).get("all_tied_weights_keys") or {}).items():

@@ -1,5 +1,6 @@
 """Pairs a file's keys with a model's tensors, and finds what does not fit. Nothing changes."""
 
+from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, cast
 
@@ -34,6 +35,7 @@ GIVE_VALUES = (
 COUNTER = "num_batches_tracked"
 
 _COMPARED_AT_ONCE = 256 * 1024
+_NO_TENSORS = frozenset([type(None), bool, int, float, str, tuple, list, set, dict, OrderedDict])
 
 
 class Fit:
@@ -138,9 +140,7 @@ class Fit:
         )
 
     def _check_names_and_shapes(self, strict: bool) -> tuple[list[str], list[str]]:
-        if has_own_loader(self._model, torch.nn.Module):
-            return [], []
-        if self._is_exact_match():
+        if has_own_loader(self._model, torch.nn.Module) or self._is_exact_match():
             return [], []
         problems = find_problems(cast(TensorFile, self._files), self._model, self.saved)
         # Having no data yet is no fault here.
@@ -208,7 +208,11 @@ class Fit:
 
 def _plain_meta_tensors(model: torch.nn.Module, tensors: Collection[str]) -> Iterator[str]:
     for prefix, module in walk(model):
-        for name, value in vars(module).items():
+        attributes = vars(module)
+        # Few modules have any, and each has dozens of attributes.
+        if _NO_TENSORS.issuperset(map(type, attributes.values())):
+            continue
+        for name, value in attributes.items():
             if not (isinstance(value, torch.Tensor) and value.is_meta):
                 continue
             # The old `weight_norm`, `spectral_norm` and pruning make theirs in each forward.

@@ -12,10 +12,7 @@ from lowmem_ckpt.formats.tree import as_stored_tensor
 from lowmem_ckpt.state import hub_models
 from lowmem_ckpt.state.loaders import has_own_loader
 from lowmem_ckpt.state.model_files import ModelFiles
-from lowmem_ckpt.state.module_check import (
-    all_expected_keys,
-    has_unknown_hooks,
-)
+from lowmem_ckpt.state.module_check import expected_keys, has_unknown_hooks
 from lowmem_ckpt.state.weights import named_tensors, walk
 from lowmem_ckpt.state.wrappers import fit_wrappers
 
@@ -31,8 +28,9 @@ class Names:
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
         self.tensors = named_tensors(model)
-        self.expected = dict.fromkeys(all_expected_keys(model))
-        hooked = {prefix: module for prefix, module in walk(model) if has_unknown_hooks(module)}
+        modules = dict(walk(model))
+        self.expected = {at + key: None for at in modules for key in expected_keys(modules[at])}
+        hooked = {prefix: module for prefix, module in modules.items() if has_unknown_hooks(module)}
         if has_own_loader(model, torch.nn.Module):
             hooked[""] = model
         self._hooked = set(hooked.values())
