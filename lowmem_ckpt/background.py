@@ -2,6 +2,7 @@
 
 import atexit
 import concurrent.futures.thread  # noqa: F401 (see the end of this file)
+import contextlib
 import logging
 import multiprocessing
 import os
@@ -10,54 +11,83 @@ import threading
 import traceback
 from collections.abc import Callable
 
+from lowmem_ckpt.threads import Crew
+
 logger = logging.getLogger(__name__)
 
 
-class _Job(threading.Thread):
+class Abandoned(Exception):
+    """Ends a job whose call was interrupted. Nobody is left to hear of it."""
+
+
+class Job:
+    """Runs `work` on a thread. `hurry` makes it stop waiting for its caller."""
+
     def __init__(self, work: Callable[[], None], hurry: Callable[[], None]) -> None:
-        super().__init__(name="lowmem_ckpt save")
         self._work: Callable[[], None] | None = work
         self.hurry = hurry
         self.error: BaseException | None = None
-        # Ctrl-C inside `join` can make a thread count as ended while it runs.
-        self.ended = threading.Event()
+        self.thread: int | None = None
+        self.crew = Crew(self._run, name="lowmem_ckpt save")
 
-    def run(self) -> None:
+    def start(self) -> None:
+        """If this is interrupted, call `dismiss`."""
+        _jobs.append(self)
+        if not self.crew.start():
+            self.crew.dismiss()
+            self.hurry()
+            self._run()
+
+    def dismiss(self) -> None:
+        """Drop the work if it has not begun. Else wait for it, and forget its error."""
+        self.hurry()
+        self.crew.dismiss()
+        self._work, self.hurry = None, _nothing
+        with contextlib.suppress(ValueError):
+            _jobs.remove(self)
+
+    def _run(self) -> None:
+        self.thread = threading.get_ident()
         try:
             assert self._work
             self._work()
+        except Abandoned:
+            pass
         except BaseException as error:
             # They would keep the host copy until the error is raised.
             traceback.clear_frames(error.__traceback__)
             logger.error("A save failed in the background: %r", error)
             self.error = error
         finally:
-            self._work = None
-            self.ended.set()
+            self._work = self.thread = None
+            self.hurry = _nothing  # Its owner may hold this job.
 
 
-_jobs: list[_Job] = []
+_jobs: list[Job] = []
+
+
+def _nothing() -> None:
+    pass
 
 
 def is_possible() -> bool:
     return threading.main_thread().is_alive()
 
 
-def start(work: Callable[[], None], hurry: Callable[[], None]) -> None:
-    """Run `work` on a thread. `hurry` makes it stop waiting for its caller."""
-    job = _Job(work, hurry)
-    job.start()
-    _jobs.append(job)
+def is_busy() -> bool:
+    return not all(job.crew.has_ended for job in _jobs)
 
 
 def wait() -> None:
-    """Return once nothing is being saved. The error of a save is raised once."""
+    """Return once nothing is being saved. The error of a save is raised once.
+
+    An interrupt ends the wait, and not the save.
+    """
     for job in list(_jobs):
-        if job is threading.current_thread():
+        if job.thread == threading.get_ident():
             continue
         job.hurry()
-        job.ended.wait()
-        job.join()
+        job.crew.wait()
         try:
             _jobs.remove(job)
         except ValueError:
@@ -66,10 +96,23 @@ def wait() -> None:
             raise job.error
 
 
+def _outlast_interrupts() -> None:
+    """The threads of a save die with the process, so Ctrl-C must not end this wait."""
+    while is_busy():
+        try:
+            for job in list(_jobs):
+                job.hurry()
+                job.crew.wait()
+        except KeyboardInterrupt:
+            with contextlib.suppress(KeyboardInterrupt, OSError):
+                os.write(2, b"A checkpoint is still being saved. The process ends after that.\n")
+
+
 def _wait_at_exit() -> None:
+    _outlast_interrupts()
     try:
         wait()
-    except BaseException:
+    except Exception:
         traceback.print_exc()
         # Python ignores what is raised at exit, and a scheduler would take the job for a success.
         if multiprocessing.parent_process():
@@ -97,5 +140,6 @@ def _exit_with_failure() -> None:
 # the exit, and the latest to register runs first.
 if is_possible():
     threading._register_atexit(_wait_at_exit)  # type: ignore[attr-defined]
+atexit.register(_outlast_interrupts)  # An interrupt can make Python skip that hook.
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_jobs.clear)

@@ -5,6 +5,8 @@ thing that it undoes, and stays noted until it has finished. What an interrupt m
 skip, the block around it does. A clean-up must therefore be safe to run early, and twice.
 """
 
+import contextlib
+import functools
 import sys
 import threading
 import traceback
@@ -64,6 +66,14 @@ def always(action: Callable[[], object]) -> Block:
 def on_failure(action: Callable[[], object]) -> Block:
     """Call `action` if the `with` block raises, or is interrupted as it ends."""
     return Block(action, on_success=False)
+
+
+@contextlib.contextmanager
+def setting(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give an attribute a value for the time of a `with` block."""
+    with always(functools.partial(setattr, owner, name, getattr(owner, name))):
+        setattr(owner, name, value)
+        yield
 
 
 def errors_since(earlier: BaseException | None) -> Iterator[BaseException]:

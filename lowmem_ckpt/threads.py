@@ -6,12 +6,14 @@ calls, and the caller takes single steps that are safe to repeat.
 """
 
 import _thread
+import functools
 import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 # Windows delivers Ctrl-C only between two waits.
@@ -133,3 +135,17 @@ def run_on_threads(work: Callable[[], object], count: int, stop: Callable[[], ob
             raise crew.errors[0]
     finally:
         crew.errors.clear()  # Their tracebacks hold the crew.
+
+
+def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate short work that an interrupt must come before or after. It runs on a thread."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if _thread.get_ident() != threading.main_thread().ident:
+            return function(*args, **kwargs)
+        results: list[T] = []
+        run_on_threads(lambda: results.append(function(*args, **kwargs)), 1, lambda: None)
+        return results.pop()
+
+    return call

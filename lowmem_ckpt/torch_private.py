@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -162,6 +163,35 @@ def drop_post_hook(optimizers: Sequence[torch.optim.Optimizer], hook: object) ->
         hooks = getattr(optimizer, "_optimizer_load_state_dict_post_hooks", {})
         for key in [key for key, found in hooks.items() if found is hook]:
             del hooks[key]
+
+
+def drop_own_module_hooks(root: torch.nn.Module) -> None:
+    """Remove the load hooks of this package, whose handles an interrupt may have lost."""
+    for module in root.modules():
+        for hooks in (module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks):
+            for key, hook in list(hooks.items()):
+                home = getattr(getattr(hook, "hook", hook), "__module__", None)
+                if str(home).startswith("lowmem_ckpt."):
+                    del hooks[key]
+
+
+def keep_function_modes() -> Callable[[], None]:
+    """Return a function that puts this thread's TorchFunctionModes back as they are now."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    # Leaving this puts back whether modes were on when it was entered, as often as is wanted.
+    # Both calls are made from C, where no interrupt can come between them.
+    switch = outside_modes()
+    steps = (switch.__enter__, functools.partial(switch.__exit__, None, None, None))
+    list(map(operator.methodcaller("__call__"), steps))
+
+    def restore() -> None:
+        switch.__exit__(None, None, None)
+        while torch._C._len_torch_function_stack():
+            torch._C._pop_torch_function_stack()
+        for mode in modes:
+            torch._C._push_on_torch_function_stack(mode)
+
+    return restore
 
 
 def get_metadata(state_dict: Mapping[str, Any]) -> Any:

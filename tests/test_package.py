@@ -21,6 +21,7 @@ LAYERS = [
     "state",
     "formats",
     "streaming",
+    "interrupts",
     "torch_private",
     "background",
     "threads",

@@ -13,25 +13,29 @@ from typing import Any
 
 import torch
 
+from lowmem_ckpt import cleanup
+from lowmem_ckpt.threads import uninterrupted
+
 _active = ContextVar("absent_devices_go_to_cpu", default=False)
 # torch asks in order of priority, and its own start at 10. Ties cannot be sorted, so be odd.
 _PRIORITY = -7_451
+_registered: list[bool] = []
 
 
 @contextlib.contextmanager
 def absent_devices_go_to_cpu() -> Iterator[None]:
-    _register()
-    token = _active.set(True)
-    try:
+    if not _registered:
+        _register()
+    with cleanup.always(functools.partial(_active.set, _active.get())):
+        _active.set(True)
         yield
-    finally:
-        _active.reset(token)
 
 
-@functools.cache
+@uninterrupted
 def _register() -> None:
     # There is no way to unregister, so outside the context the entry declines everything.
     torch.serialization.register_package(_PRIORITY, lambda storage: None, _restore)
+    _registered.append(True)
 
 
 def _restore(storage: Any, location: str) -> Any:

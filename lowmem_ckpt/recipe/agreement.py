@@ -11,12 +11,16 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch.distributed as dist
 
+from lowmem_ckpt import cleanup
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.recipe import ranks
 from lowmem_ckpt.recipe.training import private
+
+T = TypeVar("T")
 
 # How long a rank waits to learn whether the others make the same call.
 _ROLL_CALL_SECONDS = 5.0
@@ -29,7 +33,7 @@ class _Scope:
     is_certain: bool
 
 
-@dataclass
+@dataclass(eq=False)
 class _Attempt:
     has_met: bool = False
     # What ended it at the barrier: the excuses of other ranks, or an error.
@@ -44,21 +48,19 @@ _roll_calls: collections.Counter[str] = collections.Counter()
 
 def required(obj: object = None) -> contextlib.AbstractContextManager[None]:
     """Inside, every rank makes the same loads; or, with `obj`, the same loads that restore it."""
-    return _entered(_Scope(obj, is_certain=True))
+    return _listed(_Scope(obj, is_certain=True), _scopes)
 
 
 def if_all_come(obj: object) -> contextlib.AbstractContextManager[None]:
     """Inside, a load that restores `obj` is probably made by every rank, but may be by one."""
-    return _entered(_Scope(obj, is_certain=False))
+    return _listed(_Scope(obj, is_certain=False), _scopes)
 
 
 @contextlib.contextmanager
-def _entered(scope: _Scope) -> Iterator[None]:
-    _scopes.append(scope)
-    try:
+def _listed(item: T, items: list[T]) -> Iterator[None]:
+    with cleanup.always(lambda: items.remove(item) if item in items else None):
+        items.append(item)
         yield
-    finally:
-        _scopes.remove(scope)
 
 
 def is_on(objects: Iterable[object]) -> bool:
@@ -95,14 +97,13 @@ def attempt(
     the others.
     """
     failure: BaseException | None = None
-    _attempts.append(current := _Attempt())
+    current = _Attempt()
     try:
-        load()
-        barrier()
+        with _listed(current, _attempts):
+            load()
+            barrier()
     except BaseException as error:
         failure = error
-    finally:
-        _attempts.pop()
 
     def outcome() -> str | None:
         if failure is None:

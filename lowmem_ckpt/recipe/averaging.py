@@ -15,6 +15,7 @@ from lowmem_ckpt.collector import collector_paused
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.recipe import adapters, legacy
+from lowmem_ckpt.recipe.guard import guarded
 from lowmem_ckpt.recipe.steps import was_edited
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.alike import require_same_base
@@ -27,6 +28,7 @@ _TORCH_LOAD = torch.load
 _SPEECHBRAIN_AVERAGER = checkpoints.average_state_dicts
 
 
+@guarded
 def average_checkpoints(
     checkpoint_list: Iterable[Checkpoint],
     recoverable_name: str,

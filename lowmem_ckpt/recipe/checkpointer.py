@@ -12,7 +12,7 @@ from speechbrain.utils import checkpoints
 from speechbrain.utils.checkpoints import Checkpoint, ckpt_recency
 from speechbrain.utils.distributed import if_main_process, is_local_rank_zero
 
-from lowmem_ckpt import background
+from lowmem_ckpt import background, cleanup, interrupts
 from lowmem_ckpt.formats.writing import FORMATS
 from lowmem_ckpt.recipe import fallback, legacy, nodes, sharded
 from lowmem_ckpt.recipe.choosing import (
@@ -24,6 +24,7 @@ from lowmem_ckpt.recipe.choosing import (
     relevant_damage,
 )
 from lowmem_ckpt.recipe.contents import BaseWeights
+from lowmem_ckpt.recipe.guard import guarded
 from lowmem_ckpt.recipe.load import Loader
 from lowmem_ckpt.recipe.options import as_list, read_options, require_one_of
 from lowmem_ckpt.recipe.ranks import are_several, together
@@ -39,6 +40,11 @@ logger = logging.getLogger(__name__)
 
 
 def _delete(paths: list[Path], verbosity: int) -> None:
+    def report() -> str | None:
+        gone = [str(path) for path in paths if not os.path.lexists(path)]
+        return f"Deleted: {', '.join(gone)}." if gone else None
+
+    interrupts.if_interrupted(report)
     for path in paths:
         publishing.delete(path)
         logger.log(verbosity, "Deleted checkpoint in %s", path)
@@ -132,6 +138,7 @@ class Checkpointer(checkpoints.Checkpointer):
     def _reported_damage(self) -> set[Path]:
         return set()
 
+    @guarded
     def save_checkpoint(
         self,
         meta: Mapping[str, Any] = {},
@@ -160,10 +167,12 @@ class Checkpointer(checkpoints.Checkpointer):
                 self._held_saves.append(save)
         return checkpoint
 
+    @guarded
     def wait(self) -> None:
         """Return once a save in the background is on disk, or raise its error."""
         background.wait()
 
+    @guarded
     def save_and_keep_only(
         self,
         meta: Mapping[str, Any] = {},
@@ -179,8 +188,12 @@ class Checkpointer(checkpoints.Checkpointer):
     ) -> None:
         """Save a checkpoint, then delete all but the `num_to_keep` best by each key."""
         held: list[Save] = []
-        self._held_saves = held
-        try:
+
+        def release() -> None:
+            for save in held:
+                save.release()
+
+        with cleanup.setting(self, "_held_saves", held), cleanup.always(release):
             self.save_checkpoint(
                 meta=meta, end_of_epoch=end_of_epoch, name=name, verbosity=verbosity
             )
@@ -192,11 +205,8 @@ class Checkpointer(checkpoints.Checkpointer):
                 ckpt_predicate=ckpt_predicate,
                 verbosity=verbosity,
             )
-        finally:
-            self._held_saves = None
-            for save in held:
-                save.release()
 
+    @guarded
     def delete_checkpoints(
         self,
         *,
@@ -268,6 +278,7 @@ class Checkpointer(checkpoints.Checkpointer):
         order = order_of(importance_key, max_key, min_key)
         return best_first(self.list_checkpoints(), order, ckpt_predicate)[:max_num_checkpoints]
 
+    @guarded
     def recover_if_possible(
         self,
         importance_key: ImportanceKey | None = None,
@@ -294,21 +305,15 @@ class Checkpointer(checkpoints.Checkpointer):
                 return checkpoint.path not in failed and (ckpt_predicate or bool)(checkpoint)
 
             folders = loader.scan(Path(self.checkpoints_dir))
-            self._choosing_for = loader
-            try:
+            with cleanup.setting(self, "_choosing_for", loader):
                 # A subclass may have its own idea of the best.
                 chosen = self.find_checkpoint(importance_key, max_key, min_key, is_wanted)
-            finally:
-                self._choosing_for = None
             return chosen, relevant_damage(folders, order, ckpt_predicate)
 
         def load(chosen: Checkpoint) -> None:
-            self._recovery = chosen, loader.changed
-            try:
+            with cleanup.setting(self, "_recovery", (chosen, loader.changed)):
                 # A subclass's `load_checkpoint` may not know `only`.
                 self.load_checkpoint(chosen, **({} if only is None else {"only": loader.names}))
-            finally:
-                self._recovery = None
 
         with reporting_changes(loader.changed), sharded.agreeing(loader.recoverables):
             checkpoint = fallback.recover(loader, choose, load)
@@ -316,6 +321,7 @@ class Checkpointer(checkpoints.Checkpointer):
             logger.info("There is no checkpoint to load yet.")
         return checkpoint
 
+    @guarded
     def load_checkpoint(
         self,
         checkpoint: Checkpoint,

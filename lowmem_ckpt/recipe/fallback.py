@@ -96,7 +96,7 @@ class _Recovery:
             warnings.warn(
                 f"{path} is damaged: {self._causes[path]}. Its checkpoint is skipped, and stays "
                 "on disk.",
-                stacklevel=6,
+                stacklevel=7,
             )
             self._warned.add(path)
 
@@ -162,7 +162,7 @@ class _JointRecovery(_Recovery):
         if len(lacking) > 1:
             problem += f", and {len(lacking) - 1} more lack a checkpoint too"
         if chosen:
-            warnings.warn(f"{problem}. All ranks load {chosen.path.name}.", stacklevel=6)
+            warnings.warn(f"{problem}. All ranks load {chosen.path.name}.", stacklevel=7)
         elif not self._causes:
             raise CheckpointError(
                 f"{problem}. There is none that all ranks have. Copy one to every node, or move "

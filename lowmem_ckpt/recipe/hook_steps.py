@@ -6,6 +6,8 @@ import copy
 import os
 import pickle
 import re
+import secrets
+import shutil
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
@@ -14,6 +16,7 @@ from typing import Any
 
 import yaml
 
+from lowmem_ckpt import cleanup
 from lowmem_ckpt.errors import CheckpointError, damaged, replaced, unsafe
 from lowmem_ckpt.formats import numpy_scalars, torch_layouts
 from lowmem_ckpt.formats.tensor_file import TensorFile, verify_if_zip
@@ -184,7 +187,9 @@ def _tidy(source: Source, is_simple: bool) -> bytes | None:
 
 @contextlib.contextmanager
 def _temporary_file(name: str, blocks: Iterable[bytes | bytearray]) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder:
-        with open(Path(folder, name), "wb") as file:
+    folder = Path(tempfile.gettempdir(), f"lowmem_ckpt-{secrets.token_hex(8)}")
+    with cleanup.always(lambda: shutil.rmtree(folder, ignore_errors=True)):
+        folder.mkdir(mode=0o700)
+        with open(folder / name, "wb") as file:
             file.writelines(blocks)
-        yield Path(folder, name)
+        yield folder / name

@@ -10,9 +10,10 @@ from typing import Any, Literal
 import torch
 from speechbrain.utils import checkpoints, parameter_transfer
 
-from lowmem_ckpt import background
+from lowmem_ckpt import background, cleanup
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.recipe import legacy
+from lowmem_ckpt.recipe.guard import guarded
 from lowmem_ckpt.recipe.options import read_options
 from lowmem_ckpt.recipe.restore import reporting_changes, restore
 from lowmem_ckpt.recipe.steps import Request
@@ -65,14 +66,12 @@ class Pretrainer(parameter_transfer.Pretrainer):
         background.wait()
         return super().collect_files(*args, **kwargs)
 
+    @guarded
     def load_collected(self, device: Any = legacy.NOT_GIVEN, *, skip: Skip = None) -> None:
         """Load the files that were collected. `skip` adds to the constructor's."""
         legacy.warn_if_given(device, "load_collected")
-        self._skip_of_call = skip
-        try:
+        with cleanup.setting(self, "_skip_of_call", skip):
             super().load_collected()
-        finally:
-            self._skip_of_call = None
 
     def _call_load_hooks(self, paramfiles: Mapping[str, Any]) -> None:
         # Private, but the only place where a subclass can change how files are loaded.

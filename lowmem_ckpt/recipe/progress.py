@@ -1,15 +1,22 @@
 """A progress bar for loads and saves that take long."""
 
 import contextlib
+import queue
 import sys
-import threading
 from collections.abc import Callable, Iterator
 
 from speechbrain.utils.distributed import get_rank
 from tqdm import tqdm
 
+from lowmem_ckpt import cleanup
+from lowmem_ckpt.threads import Crew
+
 DELAY_SECONDS = 2.0
 _REFRESH_SECONDS = 0.1
+
+
+class _Bar(tqdm):
+    monitor_interval = 0  # Or tqdm starts a thread of its own, which stays.
 
 
 @contextlib.contextmanager
@@ -25,16 +32,22 @@ def progress_bar(
         yield None
         return
     expected, done = total(), 0
-    finished = threading.Event()
+    endings: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+    def ends_within(seconds: float) -> bool:
+        try:
+            return endings.get(timeout=seconds)
+        except queue.Empty:
+            return False
 
     def count(nbytes: int) -> None:
         nonlocal done
         done = min(done + nbytes, expected)
 
     def draw() -> None:
-        if finished.wait(DELAY_SECONDS):
+        if ends_within(DELAY_SECONDS):
             return
-        with tqdm(
+        with _Bar(
             desc=description,
             total=expected or None,
             initial=done,
@@ -44,14 +57,15 @@ def progress_bar(
             dynamic_ncols=True,
             leave=False,
         ) as bar:
-            while not finished.wait(_REFRESH_SECONDS):
+            while not ends_within(_REFRESH_SECONDS):
                 bar.n = done
                 bar.refresh()
 
-    thread = threading.Thread(target=draw, name="lowmem_ckpt progress", daemon=True)
-    thread.start()
-    try:
+    def end() -> None:
+        endings.put(True)
+        crew.dismiss()
+
+    crew = Crew(draw, name="lowmem_ckpt progress")
+    with cleanup.always(end):
+        crew.start()
         yield count
-    finally:
-        finished.set()
-        thread.join()

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from speechbrain.utils import checkpoints
 
-from lowmem_ckpt import background
+from lowmem_ckpt import background, cleanup, interrupts
 from lowmem_ckpt.collector import collector_paused
 from lowmem_ckpt.errors import CheckpointError, CheckpointMismatchError, DamagedCheckpointError
 from lowmem_ckpt.recipe import adapters, agreement, legacy
+from lowmem_ckpt.recipe.guard import guarded
 from lowmem_ckpt.recipe.hook_steps import SpeechBrainHookStep, UserHookStep, is_speechbrains
 from lowmem_ckpt.recipe.progress import progress_bar
 from lowmem_ckpt.recipe.reach import can_reach
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 _SPEECHBRAIN_RECOVERY = checkpoints.torch_recovery
 
 
+@guarded
 def torch_recovery(
     obj: Any, path: str | os.PathLike[str], end_of_epoch: bool, device: Any = legacy.NOT_GIVEN
 ) -> None:
@@ -65,36 +67,45 @@ def restore(
     def total() -> int:
         return _file_sizes([*(s for s in steps if s.streams), *verified_first])
 
-    try:
-        with progress_bar("Loading checkpoint", total) as count, collector_paused():
-            options = dataclasses.replace(options, on_progress=count)
-            for step in steps:
-                step.open(options)
-            once_open()
-            for step in steps:
-                if step.is_edited:
-                    log_edit(step.path)
-            unsettled = _check(steps)
-            for step in verified_first:
-                step.verify()
-            if verify_first:
-                agreement.barrier()
-            for step in (*early, *late):
-                if late and step is late[0]:
-                    agreement.barrier()
-                if (request := refresh(step.request)) is not step.request:
-                    steps.append(step := _step(request))
-                    unsettled.append(step)
-                    step.open(options)
-                if step in unsettled:
-                    step.check()
-                step.load()
-                step.close()
-    except BaseException:
-        changed += [step.name for step in steps if step.has_changed and step.name not in changed]
-        raise
-    finally:
+    def touched() -> list[str]:
+        return list(dict.fromkeys([*changed, *(step.name for step in steps if step.has_changed)]))
+
+    def note_changes() -> None:
+        changed[:] = touched()
+
+    def close() -> None:
         for step in steps:
+            step.close()
+
+    interrupts.if_interrupted(lambda: _describe(touched()) if touched() else None)
+    with (
+        cleanup.always(close),
+        cleanup.on_failure(note_changes),
+        progress_bar("Loading checkpoint", total) as count,
+        collector_paused(),
+    ):
+        options = dataclasses.replace(options, on_progress=count)
+        for step in steps:
+            step.open(options)
+        once_open()
+        for step in steps:
+            if step.is_edited:
+                log_edit(step.path)
+        unsettled = _check(steps)
+        for step in verified_first:
+            step.verify()
+        if verify_first:
+            agreement.barrier()
+        for step in (*early, *late):
+            if late and step is late[0]:
+                agreement.barrier()
+            if (request := refresh(step.request)) is not step.request:
+                steps.append(step := _step(request))
+                unsettled.append(step)
+                step.open(options)
+            if step in unsettled:
+                step.check()
+            step.load()
             step.close()
 
 
@@ -104,7 +115,7 @@ def reporting_changes(changed: list[str]) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        message = str(error).partition(_MIXED)[0].removesuffix(_UNCHANGED).rstrip()
+        message = str(error).partition(_MIXED)[0].removesuffix(interrupts.UNCHANGED).rstrip()
         error.args = (f"{message}\n{_describe(changed, error)}",)
         raise
     except Exception as error:
@@ -113,13 +124,12 @@ def reporting_changes(changed: list[str]) -> Iterator[None]:
         raise
 
 
-_UNCHANGED = "Nothing was changed."
 _MIXED = "The objects are now mixed:"
 
 
-def _describe(changed: list[str], error: Exception) -> str:
+def _describe(changed: list[str], error: Exception | None = None) -> str:
     if not changed:
-        return _UNCHANGED
+        return interrupts.UNCHANGED
     names = ", ".join(f'"{name}"' for name in changed)
     advice = ""
     if isinstance(error, DamagedCheckpointError):

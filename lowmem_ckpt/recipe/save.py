@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import os
-import threading
+import queue
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -19,12 +19,13 @@ from speechbrain.utils.distributed import (
     main_process_only,
 )
 
-from lowmem_ckpt import background
+from lowmem_ckpt import background, cleanup, interrupts
 from lowmem_ckpt.collector import collector_paused
 from lowmem_ckpt.formats.dcp.dtensors import local_tensor
 from lowmem_ckpt.formats.writing import Prepared, prepare
 from lowmem_ckpt.recipe import adapters, nodes, ranks, sharded
 from lowmem_ckpt.recipe.contents import BaseWeights, states_to_write
+from lowmem_ckpt.recipe.guard import guarded
 from lowmem_ckpt.recipe.progress import progress_bar
 from lowmem_ckpt.recipe.ranks import together
 from lowmem_ckpt.recipe.recoverables import Recoverable
@@ -34,12 +35,14 @@ from lowmem_ckpt.state.sharded import is_sharded
 from lowmem_ckpt.store import durable, linking, listing, manifest, publishing
 from lowmem_ckpt.store import meta as meta_file
 from lowmem_ckpt.streaming.options import StreamOptions
+from lowmem_ckpt.threads import uninterrupted
 
 logger = logging.getLogger(__name__)
 
 _SPEECHBRAIN_SAVES = checkpoints.torch_save, checkpoints.torch_save_once_per_node
 
 
+@guarded
 @main_process_only
 def torch_save(obj: Any, path: str | os.PathLike[str]) -> None:
     """Write `obj.state_dict()` to `path` on the main process, like SpeechBrain's hook of this name.
@@ -48,6 +51,7 @@ def torch_save(obj: Any, path: str | os.PathLike[str]) -> None:
     """
     for target, state_dict in states_to_write("", obj, torch_save, Path(path), base=None):
         sharded.refuse_shards(state_dict, target)
+        interrupts.if_interrupted(functools.partial("{} may be incomplete.".format, target))
         with collector_paused():
             prepare(state_dict, "torch", target).write(target, StreamOptions())
 
@@ -106,7 +110,12 @@ class Save:
         self._shard_folders: list[Path] = []
         self._synced: dict[Path, manifest.Entry] = {}
         self._notes: dict[Path, dict[str, Any]] = {}
-        self._may_publish = threading.Event()
+        self.is_held = True
+        # An interrupt inside `Event.set` could leave its lock held.
+        self._releases: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._job: background.Job | None = None
+        self._is_abandoned = False
+        self._published: Path | None = None
         self._afterwards: list[Callable[[], None]] = []
         self.checkpoint: checkpoints.Checkpoint | None = None
         # What will be deleted once this is published.
@@ -120,7 +129,8 @@ class Save:
         In the background it returns early, and publishes nothing before `release`.
         """
         self._links = self._options.links and name is None
-        try:
+        interrupts.if_interrupted(self._abandon)
+        with cleanup.always(self._end_unless_in_background):
             # Before anything is staged, or the note of a failure would be cleared unread.
             together(background.wait)
             folder = Path(together(lambda: self._begin(root, name, meta, end_of_epoch)))
@@ -140,17 +150,23 @@ class Save:
                     together(self._publish_and_close)
             if self._in_background:
                 self._go_on_in_background(folder)
-                return
-        except BaseException:
+
+    def _end_unless_in_background(self) -> None:
+        if not self._job:
             self._close()
             self.release()
-            raise
-        self._close()
-        self.release()
 
-    @property
-    def is_held(self) -> bool:
-        return not self._may_publish.is_set()
+    def _abandon(self) -> str | None:
+        """An interrupted call leaves no thread behind, so its save ends here."""
+        self._is_abandoned = True
+        if self._job:
+            self._job.dismiss()
+        self._close()
+        return f"{self._published} was saved." if self._published else None
+
+    def _stop_if_abandoned(self, *_: object) -> None:
+        if self._is_abandoned:
+            raise background.Abandoned("its call was interrupted")
 
     def then(self, action: Callable[[], None]) -> None:
         """Run `action` once the checkpoint is published."""
@@ -160,7 +176,8 @@ class Save:
             action()
 
     def release(self) -> None:
-        self._may_publish.set()
+        self.is_held = False
+        self._releases.put(None)
 
     def _begin(
         self, root: Path, name: str | None, meta: Mapping[str, Any], end_of_epoch: bool
@@ -176,13 +193,18 @@ class Save:
             raise ValueError(f"This meta cannot be saved: {error}.") from None
         # The program may change its directory while a thread still writes.
         self._root = root
-        self._staged = publishing.Staged(root.absolute() if self._in_background else root, name)
+        return self._stage(root.absolute() if self._in_background else root, name, content)
+
+    @uninterrupted
+    def _stage(self, root: Path, name: str | None, content: bytes) -> str:
+        self._staged = publishing.Staged(root, name)
         durable.write_file(self._staged.folder / meta_file.FILE_NAME, content)
         return str(self._staged.folder)
 
     def _find_folder(self, root: Path, of_main: Path) -> Path:
         """Return where this rank writes. A node that cannot see `of_main` stages its own."""
 
+        @uninterrupted
         def stage() -> str | None:
             if self._staged:
                 return None
@@ -280,6 +302,7 @@ class Save:
         self._publish()
         self._close()
 
+    @uninterrupted
     def _publish(self) -> None:
         if not self._staged:
             return
@@ -288,6 +311,7 @@ class Save:
                 self._notes.setdefault(path, {})["link_inode"] = path.stat().st_ino
         names = os.listdir(self._staged.folder)
         path = self._staged.publish(self._synced, self._notes, keep_replaced=self._has_own_disks)
+        self._published = path
         if if_main_process():
             self._describe(path, names)
 
@@ -300,17 +324,21 @@ class Save:
         if self._staged:
             names = [*os.listdir(folder), *(path.name for path, _ in self._copies)]
             self._describe(self._staged.choose_target(), names)
-            background.start(functools.partial(self._finish, ranks.are_several()), self.release)
+            work = functools.partial(self._finish, ranks.are_several())
         else:
             # A rank that lists too early would load another checkpoint than the main process.
-            background.start(functools.partial(publishing.follow, folder), self.release)
+            work = functools.partial(publishing.follow, folder, self._stop_if_abandoned)
+        self._job = background.Job(work, self.release)
+        self._job.start()
 
     def _finish(self, has_followers: bool) -> None:
         assert self._staged
+        stream = dataclasses.replace(self._stream, on_progress=self._stop_if_abandoned)
         try:
             while self._copies:
-                self._store(*self._copies.pop(0), self._stream)
-            self._may_publish.wait()
+                self._store(*self._copies.pop(0), stream)
+            self._releases.get()
+            self._stop_if_abandoned()
             self._publish()
             for action in self._afterwards:
                 action()
@@ -325,9 +353,9 @@ class Save:
         self._copies.clear()
         self._shared.clear()
         self._recoverables = ()
-        staged, self._staged = self._staged, None
-        if staged:
-            staged.close()
+        if self._staged:
+            self._staged.close()
+        self._staged = None
 
 
 def _estimate_bytes(recoverables: Iterable[object]) -> int:

@@ -15,6 +15,7 @@ import torch
 from speechbrain.utils import checkpoints
 
 from lowmem_ckpt.recipe import adapters, legacy
+from lowmem_ckpt.recipe.guard import guarded
 from lowmem_ckpt.recipe.options import as_list
 from lowmem_ckpt.recipe.restore import reporting_changes, restore
 from lowmem_ckpt.recipe.steps import Request, StateDictStep, StreamStep
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 _SPEECHBRAIN_TRANSFER = checkpoints.torch_parameter_transfer
 
 
+@guarded
 def torch_parameter_transfer(
     obj: Any,
     path: str | os.PathLike[str],
@@ -82,7 +84,7 @@ class Skipping:
 
     def warn_of_unused(self) -> None:
         if self._unused:
-            warnings.warn(f"No key that was transferred matches skip={self._unused}.", stacklevel=3)
+            warnings.warn(f"No key that was transferred matches skip={self._unused}.", stacklevel=4)
 
 
 def streamed_requests(name: str, obj: Any, path: Any, skippings: list[Skipping]) -> list[Request]:

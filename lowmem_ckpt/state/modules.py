@@ -84,7 +84,7 @@ def stream_into(file: TensorFile, module: torch.nn.Module, strict: bool) -> Any:
         with fitting_after_hooks(hooked), _copying_before_hooks(module, hooked, loading):
             results.append(load_strictly(module, state_dict, strict))
 
-    loading.run(load)
+    loading.run(load, lambda: torch_private.drop_own_module_hooks(module))
     return results[0]
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from lowmem_ckpt import background, torch_private
+from lowmem_ckpt import background, interrupts, torch_private
 from lowmem_ckpt.collector import collector_paused
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.state import hub_models
@@ -27,6 +27,7 @@ class UnmatchedKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
+@interrupts.guard(outcome="The model may have changed in part. Load it again before you use it.")
 def load_model(
     model: torch.nn.Module,
     path: str | os.PathLike[str],

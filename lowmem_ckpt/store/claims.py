@@ -45,7 +45,7 @@ class Claim:
     def _try(self, token: str) -> bool:
         self.token = token
         path = lock_file(self._root, self.token)
-        self._descriptor = None
+        self._descriptor: int | None = None
         _held_here.add(self.token)
         try:
             self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
@@ -68,8 +68,9 @@ class Claim:
         _held_here.discard(self.token)
         # Close before removing, or NFS would keep the file under another name.
         with contextlib.suppress(OSError):
-            if self._descriptor is not None:
-                os.close(self._descriptor)
+            descriptor, self._descriptor = self._descriptor, None
+            if descriptor is not None:
+                os.close(descriptor)
         with contextlib.suppress(OSError):
             lock_file(self._root, self.token).unlink()
 

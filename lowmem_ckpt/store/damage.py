@@ -10,6 +10,7 @@ from typing import Any
 
 from lowmem_ckpt.errors import DamagedCheckpointError, finding_of
 from lowmem_ckpt.store.durable import write_file
+from lowmem_ckpt.threads import uninterrupted
 
 FILE_NAME = "DAMAGED.json"
 
@@ -46,6 +47,7 @@ class DamageLog:
             }
         return {}
 
+    @uninterrupted
     def _store(self, folder: Path, entries: dict[str, Any]) -> None:
         # Several ranks may write at once.
         draft = folder / f".{FILE_NAME}.{secrets.token_hex(4)}"

@@ -7,8 +7,10 @@ from collections.abc import Container
 from pathlib import Path
 
 from lowmem_ckpt.syncing import create_file, sync_descriptor
+from lowmem_ckpt.threads import uninterrupted
 
 
+@uninterrupted
 def write_file(path: Path, data: bytes) -> None:
     """Write without syncing."""
     descriptor = create_file(path)
@@ -49,6 +51,7 @@ def sync_folder(folder: Path) -> None:
             raise
 
 
+@uninterrupted
 def _sync(path: Path, flags: int) -> None:
     descriptor = os.open(path, flags)
     try:

@@ -8,7 +8,9 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from lowmem_ckpt import cleanup
 from lowmem_ckpt.store.durable import sync_folder, sync_tree
+from lowmem_ckpt.threads import uninterrupted
 
 
 @contextlib.contextmanager
@@ -21,12 +23,12 @@ def new_files(folder: Path, names: Sequence[str], replaced: Sequence[str] = ()) 
     folder = Path(os.path.realpath(folder))
     home = next(path for path in (folder, *folder.parents) if path.exists())
     staged = home / f".writing-{secrets.token_hex(8)}"
-    try:
-        staged.mkdir()
-    except OSError as error:
-        error.filename = str(home)
-        raise
-    try:
+    with cleanup.always(lambda: shutil.rmtree(staged, ignore_errors=True)):
+        try:
+            staged.mkdir()
+        except OSError as error:
+            error.filename = str(home)
+            raise
         yield staged
         sync_tree(staged)
         if folder.exists():
@@ -36,10 +38,9 @@ def new_files(folder: Path, names: Sequence[str], replaced: Sequence[str] = ()) 
             os.rename(staged, folder)
             for parent in folder.parents[: folder.parents.index(home) + 1]:
                 sync_folder(parent)
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
 
 
+@uninterrupted
 def _move_into(folder: Path, staged: Path, names: Sequence[str], replaced: Sequence[str]) -> None:
     for name in names:
         # Writing takes long enough for another file to have come.

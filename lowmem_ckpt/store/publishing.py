@@ -16,6 +16,7 @@ from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.store import claims, manifest, meta
 from lowmem_ckpt.store.durable import sync_folder, sync_tree, write_file
 from lowmem_ckpt.store.listing import PREFIX
+from lowmem_ckpt.threads import uninterrupted
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +55,7 @@ class Staged:
         self._target = self._target or self._next_timestamp()
         return self._target
 
+    @uninterrupted
     def publish(
         self,
         synced: Mapping[Path, manifest.Entry],
@@ -153,6 +155,7 @@ class Staged:
         with contextlib.suppress(OSError):
             write_file(_failure_note(self.folder), cause.encode(errors="replace"))
 
+    @uninterrupted
     def close(self) -> None:
         try:
             _remove(self.folder)
@@ -172,9 +175,10 @@ def token_of(staged_name: str) -> str:
     return match[1]
 
 
-def follow(staged: Path) -> None:
+def follow(staged: Path, between_looks: Callable[[], None]) -> None:
     """Wait until another process has finished the save in `staged`, and raise if it failed."""
     while not claims.revoke_if_dead(staged.parent, token_of(staged.name)):
+        between_looks()
         time.sleep(_POLL_SECONDS)
     try:
         cause = _failure_note(staged).read_text(encoding="utf-8", errors="replace")
@@ -189,6 +193,7 @@ def _failure_note(staged: Path) -> Path:
     return staged.with_name(staged.name + _FAILED)
 
 
+@uninterrupted
 def delete(folder: Path) -> None:
     """Delete a checkpoint. This needs no free space, and a kill leaves no part of it listed."""
     trash = _new_trash(folder.parent)

@@ -10,6 +10,7 @@ from typing import Any
 from lowmem_ckpt.store import listing, manifest, publishing
 from lowmem_ckpt.store.durable import sync_file, sync_folder, write_file
 from lowmem_ckpt.store.survey import REST_SUFFIX
+from lowmem_ckpt.threads import uninterrupted
 
 _DRAFT = f".{manifest.FILE_NAME}.new"
 
@@ -51,6 +52,7 @@ def _manifest_without(folder: Path, names: Collection[str]) -> bytes:
     return manifest.encode({**content, "files": files})
 
 
+@uninterrupted
 def _replace_manifest(folder: Path, content: bytes) -> None:
     draft = folder / _DRAFT
     try:

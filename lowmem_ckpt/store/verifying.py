@@ -2,9 +2,9 @@
 
 import contextlib
 import enum
-import functools
+import threading
+from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from lowmem_ckpt.formats.dcp.layout import is_sharded_folder
 from lowmem_ckpt.store import damage, listing, manifest, meta
 from lowmem_ckpt.store.survey import USUAL_NAMES, Found, files_below
 from lowmem_ckpt.streaming.options import StreamOptions, parse_size, thread_count
+from lowmem_ckpt.threads import run_on_threads
 
 _READING = StreamOptions(parse_size("16MiB"))
 _RANGE, _BLOCK = parse_size("32MiB"), parse_size("1MiB")
@@ -179,15 +180,24 @@ class Verifier:
         return crc
 
     def _crc32_between(self, path: Path, start: int, end: int) -> int:
-        crc, ranges = 0, [(at, min(_RANGE, end - at)) for at in range(start, end, _RANGE)]
-        read = functools.partial(_crc32_of_range, path)
-        pool = ThreadPoolExecutor(thread_count(), thread_name_prefix="lowmem_ckpt")
-        try:
-            for part, length in pool.map(read, ranges) if len(ranges) > 1 else map(read, ranges):
-                crc = zlib_ng.crc32_combine(crc, part, length)
-                self.on_progress(length)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        ranges = [(at, min(_RANGE, end - at)) for at in range(start, end, _RANGE)]
+        unread, reporting = deque(ranges), threading.Lock()
+        parts: dict[tuple[int, int], tuple[int, int]] = {}
+
+        def read() -> None:
+            with contextlib.suppress(IndexError):  # No range is left.
+                while where := unread.popleft():
+                    parts[where] = _, length = _crc32_of_range(path, where)
+                    with reporting:
+                        self.on_progress(length)
+
+        if len(ranges) > 1:
+            run_on_threads(read, min(thread_count(), len(ranges)), stop=unread.clear)
+        else:
+            read()
+        crc = 0
+        for where in ranges:
+            crc = zlib_ng.crc32_combine(crc, *parts[where])
         return crc
 
 
