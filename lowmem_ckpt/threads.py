@@ -6,13 +6,17 @@ calls, and the caller takes single steps that are safe to repeat.
 """
 
 import _thread
+import contextlib
 import functools
 import queue
 import threading
 import time
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
 
+from lowmem_ckpt.cleanup import always
+
+C = TypeVar("C", bound=Any)
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -149,3 +153,12 @@ def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
         return results.pop()
 
     return call
+
+
+@contextlib.contextmanager
+def closing_surely(open_it: Callable[[], C]) -> Iterator[C]:
+    """Like `contextlib.closing`, for what stays open if it is lost, such as a bare descriptor."""
+    opened: list[C] = []
+    with always(uninterrupted(lambda: opened and opened.pop().close())):
+        uninterrupted(lambda: opened.append(open_it()))()
+        yield opened[0]

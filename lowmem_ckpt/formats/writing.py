@@ -16,6 +16,7 @@ from lowmem_ckpt.streaming.produced import Produced
 from lowmem_ckpt.streaming.sink import Sink
 from lowmem_ckpt.streaming.snapshot import Shared, take_snapshot
 from lowmem_ckpt.streaming.source import Source
+from lowmem_ckpt.threads import closing_surely
 
 __all__ = ["FORMATS", "Prepared", "Produced", "UnwritableError", "Written", "prepare", "write_file"]
 
@@ -77,7 +78,7 @@ class Prepared:
         """Write and sync. A snapshot is freed, even by a write that fails."""
         try:
             layout = self._layout()
-            with contextlib.closing(Sink(path)) as sink:
+            with closing_surely(lambda: Sink(path)) as sink:
                 written = layout.write(sink, options)
                 sink.sync()
             return written

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lowmem_ckpt import interrupts
 from lowmem_ckpt.errors import Path
 from lowmem_ckpt.formats.tree import Call
 from lowmem_ckpt.state.alike import Place, leaves, name_of, require_alike, require_same_base, unlike
@@ -92,6 +93,7 @@ class _Inputs:
     def __init__(self, paths: Sequence[Path], rename: Rename) -> None:
         self._paths = paths
         self.files = OpenFiles(paths, _READ_OPTIONS, rename, on_first_visit=self._compare)
+        interrupts.if_interrupted(self.files.close)
 
     def __enter__(self) -> "_Inputs":
         try:

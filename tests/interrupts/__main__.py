@@ -1,11 +1,13 @@
-"""Raises KeyboardInterrupt at each line of each scenario: `python -m tests.interrupts [NAME...]`."""
+"""Raises KeyboardInterrupt at each line of each scenario, and checks what is left."""
 
 import argparse
 import collections
 import faulthandler
+import gc
 import os
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -21,7 +23,9 @@ parser.add_argument("--new", action="store_true", help="skip lines of the scenar
 options = parser.parse_args()
 
 faulthandler.enable()
+warnings.filterwarnings("ignore", "SpeechBrain's own averaging")
 torch.set_num_threads(1)
+gc.freeze()
 total, seen = collections.Counter(), set()
 
 

@@ -3,8 +3,11 @@
 import collections
 import contextlib
 import gc
+import linecache
 import logging
 import os
+import random
+import re
 import sys
 import threading
 import traceback
@@ -16,6 +19,8 @@ from speechbrain.utils import distributed
 
 from tests.interrupts.lines import Interrupter, places_of
 from tests.interrupts.scenarios import Terminal
+
+_DELICATE = re.compile(r"\bwith |next\(|start|close|release|register|remove|swap|push|pop|enable")
 
 
 class _Log(logging.Handler):
@@ -126,5 +131,24 @@ def sweep(scenario, choose=lambda places: places):
                     counts["not reached again"] += 1
             except Exception:
                 counts["failed"] += 1
-                failures.append(f"{place}\n{traceback.format_exc(limit=-3, chain=False)}")
+                failures.append(f"{place}\n{traceback.format_exc(limit=-2, chain=False)}")
     return counts, failures
+
+
+def sample(count):
+    """Choose half of the places among the lines that take or give back something."""
+
+    def choose(places):
+        delicate = [p for p in places if _DELICATE.search(linecache.getline(p.file, p.line))]
+        rng = random.Random(0)
+        return [
+            p for part in (delicate, places) for p in rng.sample(part, min(len(part), count // 2))
+        ]
+
+    return choose
+
+
+def assert_safe(scenario, choose):
+    counts, failures = sweep(scenario, choose)
+    assert not failures, "\n".join(failures)
+    assert counts["interrupted"] > counts.total() / 2

@@ -1,6 +1,5 @@
 """One rank's file. DCP expects each item in it to be a small file from `torch.save`."""
 
-import contextlib
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -15,6 +14,7 @@ from lowmem_ckpt.streaming.produced import Produced
 from lowmem_ckpt.streaming.segments import Segment
 from lowmem_ckpt.streaming.sink import Sink
 from lowmem_ckpt.streaming.writer import combined_crc, write_segments
+from lowmem_ckpt.threads import closing_surely
 
 _ALIGNMENT = 64
 
@@ -58,7 +58,7 @@ class ItemFile:
 
     def write(self, path: Path, options: StreamOptions) -> Written:
         """Write and sync."""
-        with contextlib.closing(Sink(path)) as sink:
+        with closing_surely(lambda: Sink(path)) as sink:
             write_segments(sink, self._segments, options)
             sink.sync()
         return Written(self._size, combined_crc(self._segments))

@@ -1,6 +1,5 @@
 """Our streaming layer as DCP's `StorageWriter`. DCP decides which rank writes which chunk."""
 
-import contextlib
 import dataclasses
 import pickle
 import uuid
@@ -25,6 +24,7 @@ from lowmem_ckpt.formats.dcp.items import ItemFile
 from lowmem_ckpt.formats.writing import Written, write_file
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.sink import Sink
+from lowmem_ckpt.threads import closing_surely
 
 
 def write_sharded(
@@ -164,7 +164,7 @@ class _StreamingWriter(dcp.StorageWriter):
             storage_meta=StorageMeta(save_id=save_id),
         )
         data = memoryview(pickle.dumps(metadata, protocol=4))
-        with contextlib.closing(Sink(self._folder / layout.METADATA)) as sink:
+        with closing_surely(lambda: Sink(self._folder / layout.METADATA)) as sink:
             sink.write([data], 0)
             sink.sync()
         tail = data[-index.METADATA_TAIL :]
