@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark soak gpu-wheels gpu-check
+.PHONY: demo test lint benchmark soak interrupt-sweep gpu-wheels gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/python recipes/demo/run.py $(ARGS)
@@ -21,6 +21,9 @@ benchmark: $(VENV)/.installed-benchmark
 
 soak: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+interrupt-sweep: $(VENV)/.installed-test
+	$(BIN)/python -m tests.interrupts --new $(ARGS)
 
 # For a machine that has torch, a GPU and no network. See docs/gpu-check.md.
 WHEELS ?= .wheels
