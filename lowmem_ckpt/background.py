@@ -32,11 +32,12 @@ class Job:
 
     def start(self) -> None:
         """If this is interrupted, call `dismiss`."""
-        _jobs.append(self)
         if not self.crew.start():
             self.crew.dismiss()
             self.hurry()
             self._run()
+        # Only now, or a signal handler could wait for a thread that has yet to be started.
+        _jobs.append(self)
 
     def dismiss(self) -> None:
         """Drop the work if it has not begun. Else wait for it, and forget its error."""

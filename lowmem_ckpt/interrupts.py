@@ -35,13 +35,13 @@ _running = _Running()
 
 
 def guard(*keepers: Keeper, outcome: str = UNCHANGED) -> Callable[[F], F]:
-    """Decorate a public call. `outcome` is logged unless it reports one with `if_interrupted`."""
+    """Decorate a public call. `outcome` is logged unless `report_if_interrupted` gives one."""
 
     def decorate(function: F) -> F:
         @functools.wraps(function)
         def guarded(*args: Any, **kwargs: Any) -> Any:
             if _running.call:
-                return function(*args, **kwargs)
+                return _running.call.nest(functools.partial(function, *args, **kwargs))
             call = _Call(function.__name__, (_keep_settings, *keepers), outcome)
             try:
                 try:
@@ -62,13 +62,22 @@ def guard(*keepers: Keeper, outcome: str = UNCHANGED) -> Callable[[F], F]:
     return decorate
 
 
-def if_interrupted(settle: Callable[[], str | None]) -> None:
-    """Have `settle` end what the guarded call has begun, and say what has changed, if anything.
+def end_if_interrupted(end: Callable[[], object]) -> None:
+    """Have `end` stop what the innermost guarded call has begun, up to that call's last line.
 
-    This holds up to the call's last line. `settle` may run twice.
+    It may run twice.
     """
     if _running.call:
-        _running.call.settlers.append(settle)
+        _running.call.enders.append(end)
+
+
+def report_if_interrupted(describe: Callable[[], str | None]) -> None:
+    """Have `describe` say what has changed, if anything.
+
+    It lives as long as the outermost guarded call, so it must hold no recoverable.
+    """
+    if _running.call:
+        _running.call.reporters.append(describe)
 
 
 class _Call:
@@ -77,9 +86,21 @@ class _Call:
         self._earlier_error = sys.exc_info()[1]
         self._restorers = [keep() for keep in keepers]
         self._has_recovered = False
-        self.settlers: list[Callable[[], str | None]] = []
+        self.enders: list[Callable[[], object]] = []
+        self.reporters: list[Callable[[], str | None]] = []
         # The outermost block, which cleans up for those that were cut short.
         self.block = cleanup.always(lambda: None)
+
+    def nest(self, inner: Callable[[], Any]) -> Any:
+        """What a call from a hook or a signal handler has left running is not ours to end."""
+        count = len(self.enders)
+        try:
+            result = inner()
+        except Exception:
+            del self.enders[count:]
+            raise
+        del self.enders[count:]
+        return result
 
     def fail(self) -> None:
         _running.call = None
@@ -91,7 +112,9 @@ class _Call:
 
     def _recover(self) -> None:
         _unlock_logging()  # First, since a thread that we wait for may want to log.
-        changes = dict.fromkeys(filter(None, [settle() for settle in self.settlers]))
+        for end in reversed(self.enders):
+            end()
+        changes = dict.fromkeys(filter(None, [describe() for describe in self.reporters]))
         # This closes files that nothing had taken yet, and ends generators that stood for a block.
         cleanup.release_frames(self._earlier_error)
         for restore in self._restorers:
@@ -101,7 +124,7 @@ class _Call:
             report.append("An earlier save goes on in the background.")
         logger.warning("%s was interrupted. %s", self._name, " ".join(report))
         self._has_recovered = True
-        self.settlers.clear()
+        self.enders.clear()
 
 
 def _keep_settings() -> Callable[[], None]:

@@ -9,6 +9,7 @@ import _thread
 import contextlib
 import functools
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -51,6 +52,8 @@ class Crew:
 
     def start(self) -> bool:
         """Return False if Python starts no more threads, as when it exits."""
+        if sys.is_finalizing():  # Before Python 3.12, the thread would start and never run.
+            return False
         try:
             _thread.start_new_thread(self._supervise, ())
         except RuntimeError:

@@ -114,8 +114,29 @@ def tensor_types(root: torch.nn.Module) -> set[type]:
 def has_stock_loading(module: torch.nn.Module) -> bool:
     """Whether no hook or override takes part in loading a module's own tensors."""
     loader = getattr(module._load_from_state_dict, "__func__", None)
-    return loader is torch.nn.Module._load_from_state_dict and not (
-        module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    return loader is _FIRST_LOADER and _IS_FIRST_LOADER_STOCK and not hooks
+
+
+def is_patched(function: Any) -> bool:
+    """Whether a library has replaced or wrapped a method of one of torch's classes.
+
+    `functools.wraps` copies a function's module and name, so its globals have to tell.
+    """
+    while function is not None:
+        if not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch."):
+            return True
+        function = getattr(function, "__wrapped__", None)
+    return False
+
+
+_FIRST_LOADER = torch.nn.Module._load_from_state_dict
+_IS_FIRST_LOADER_STOCK = not is_patched(_FIRST_LOADER)
+
+
+def has_patched_module_loading() -> bool:
+    return any(
+        map(is_patched, (torch.nn.Module.load_state_dict, torch.nn.Module._load_from_state_dict))
     )
 
 

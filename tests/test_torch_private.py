@@ -173,3 +173,8 @@ def test_a_post_hook_is_dropped_without_its_handle():
     torch_private.drop_post_hook([optimizer], hook)
     optimizer.load_state_dict(optimizer.state_dict())
     assert (dropped, kept) == ([], [optimizer])
+
+
+def test_torchs_own_loaders_do_not_count_as_patched():
+    assert not torch_private.is_patched(torch.optim.Optimizer.load_state_dict)
+    assert not torch_private.has_patched_module_loading()

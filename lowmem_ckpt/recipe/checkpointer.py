@@ -39,12 +39,12 @@ from lowmem_ckpt.streaming.options import DEFAULT_BUFFER_SIZE, StreamOptions
 logger = logging.getLogger(__name__)
 
 
-def _delete(paths: list[Path], verbosity: int) -> None:
-    def report() -> str | None:
-        gone = [str(path) for path in paths if not os.path.lexists(path)]
-        return f"Deleted: {', '.join(gone)}." if gone else None
+def _describe_deleted(paths: list[Path]) -> str | None:
+    gone = [str(path) for path in paths if not os.path.lexists(path)]
+    return f"Deleted: {', '.join(gone)}." if gone else None
 
-    interrupts.if_interrupted(report)
+
+def _delete(paths: list[Path], verbosity: int) -> None:
     for path in paths:
         publishing.delete(path)
         logger.log(verbosity, "Deleted checkpoint in %s", path)
@@ -193,6 +193,7 @@ class Checkpointer(checkpoints.Checkpointer):
             for save in held:
                 save.release()
 
+        interrupts.end_if_interrupted(lambda: [save.see_through() for save in held])
         with cleanup.setting(self, "_held_saves", held), cleanup.always(release):
             self.save_checkpoint(
                 meta=meta, end_of_epoch=end_of_epoch, name=name, verbosity=verbosity
@@ -236,6 +237,7 @@ class Checkpointer(checkpoints.Checkpointer):
             if doomed:
                 loader.record_torn(Path(self.checkpoints_dir))
             paths = publishing.spare_link_targets([checkpoint.path for checkpoint in doomed])
+            interrupts.report_if_interrupted(functools.partial(_describe_deleted, paths))
             # Keys and predicates have run now, on this thread. Only the deleting waits.
             if save := self._unpublished():
                 save.supersedes.update(paths)

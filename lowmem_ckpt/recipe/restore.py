@@ -67,20 +67,19 @@ def restore(
     def total() -> int:
         return _file_sizes([*(s for s in steps if s.streams), *verified_first])
 
-    def touched() -> list[str]:
-        return list(dict.fromkeys([*changed, *(step.name for step in steps if step.has_changed)]))
-
-    def note_changes() -> None:
-        changed[:] = touched()
-
     def close() -> None:
+        touched[:] = dict.fromkeys([*changed, *(step.name for step in steps if step.has_changed)])
         for step in steps:
             step.close()
 
-    interrupts.if_interrupted(lambda: _describe(touched()) if touched() else None)
+    def note_changes() -> None:
+        changed[:] = touched
+
+    touched = list(changed)
+    interrupts.report_if_interrupted(lambda: _describe(touched) if touched else None)
     with (
-        cleanup.always(close),
         cleanup.on_failure(note_changes),
+        cleanup.always(close),
         progress_bar("Loading checkpoint", total) as count,
         collector_paused(),
     ):

@@ -51,7 +51,7 @@ def torch_save(obj: Any, path: str | os.PathLike[str]) -> None:
     """
     for target, state_dict in states_to_write("", obj, torch_save, Path(path), base=None):
         sharded.refuse_shards(state_dict, target)
-        interrupts.if_interrupted(functools.partial("{} may be incomplete.".format, target))
+        interrupts.report_if_interrupted(functools.partial("{} may be incomplete.".format, target))
         with collector_paused():
             prepare(state_dict, "torch", target).write(target, StreamOptions())
 
@@ -115,7 +115,7 @@ class Save:
         self._releases: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._job: background.Job | None = None
         self._is_abandoned = False
-        self._published: Path | None = None
+        self._published: list[Path] = []
         self._afterwards: list[Callable[[], None]] = []
         self.checkpoint: checkpoints.Checkpoint | None = None
         # What will be deleted once this is published.
@@ -129,7 +129,11 @@ class Save:
         In the background it returns early, and publishes nothing before `release`.
         """
         self._links = self._options.links and name is None
-        interrupts.if_interrupted(self._abandon)
+        published = self._published
+        interrupts.report_if_interrupted(
+            lambda: f"{published[0]} was saved." if published else None
+        )
+        interrupts.end_if_interrupted(self._abandon)
         with cleanup.always(self._end_unless_in_background):
             # Before anything is staged, or the note of a failure would be cleared unread.
             together(background.wait)
@@ -156,13 +160,18 @@ class Save:
             self._close()
             self.release()
 
-    def _abandon(self) -> str | None:
+    def _abandon(self) -> None:
         """An interrupted call leaves no thread behind, so its save ends here."""
         self._is_abandoned = True
         if self._job:
             self._job.dismiss()
         self._close()
-        return f"{self._published} was saved." if self._published else None
+
+    def see_through(self) -> None:
+        """Wait for its thread. An error is left for the next call to raise."""
+        self.release()
+        if self._job:
+            self._job.crew.wait()
 
     def _stop_if_abandoned(self, *_: object) -> None:
         if self._is_abandoned:
@@ -311,7 +320,7 @@ class Save:
                 self._notes.setdefault(path, {})["link_inode"] = path.stat().st_ino
         names = os.listdir(self._staged.folder)
         path = self._staged.publish(self._synced, self._notes, keep_replaced=self._has_own_disks)
-        self._published = path
+        self._published.append(path)
         if if_main_process():
             self._describe(path, names)
 

@@ -93,7 +93,7 @@ class _Inputs:
     def __init__(self, paths: Sequence[Path], rename: Rename) -> None:
         self._paths = paths
         self.files = OpenFiles(paths, _READ_OPTIONS, rename, on_first_visit=self._compare)
-        interrupts.if_interrupted(self.files.close)
+        interrupts.end_if_interrupted(self.files.close)
 
     def __enter__(self) -> "_Inputs":
         try:

@@ -65,9 +65,8 @@ def restore_module(file: TensorFile, module: torch.nn.Module, name: str) -> None
 def stream_into(file: TensorFile, module: torch.nn.Module, strict: bool) -> Any:
     """Act as `module.load_state_dict`, with its errors and its missing and unexpected keys."""
     reshard(module)
-    saved, copies = file.index, None
-    if not has_own_loader(module, torch.nn.Module):
-        copies = _plain_copies(saved, module)
+    saved = file.index
+    copies = _plain_copies(saved, module)
     if copies is None:
         hooked = _hooked(module)
         saved = fit_wrappers(saved, module, hooked) if _is_state_dict(saved) else saved
@@ -93,7 +92,9 @@ def _plain_copies(saved: Any, root: torch.nn.Module) -> Iterator[Copy] | None:
 
     It filters all keys for each child, which with a thousand layers takes longer than the read.
     """
-    is_stock = root.load_state_dict.__module__ == torch.nn.Module.__module__
+    is_stock = not (
+        has_own_loader(root, torch.nn.Module) or torch_private.has_patched_module_loading()
+    )
     swaps = torch.__future__.get_swap_module_params_on_conversion()
     if swaps or not (is_stock and isinstance(saved, dict)):
         return None

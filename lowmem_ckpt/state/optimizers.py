@@ -32,8 +32,7 @@ def restore_optimizer(file: TensorFile, optimizer: torch.optim.Optimizer, name: 
     Call `check_optimizer` first. If this raises, none of the new state stays.
     """
     is_checked = not _decides_for_itself(optimizer)
-    # A library may have patched the loader of torch's class itself.
-    is_stock = is_checked and optimizer.load_state_dict.__module__ == "torch.optim.optimizer"
+    is_stock = is_checked and not torch_private.is_patched(torch.optim.Optimizer.load_state_dict)
     try:
         # The next load must not have to allocate beside what an error still holds.
         with cleanup.on_failure(functools.partial(cleanup.release_frames, sys.exc_info()[1])):

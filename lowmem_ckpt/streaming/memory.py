@@ -16,7 +16,8 @@ import torch
 ALIGNMENT = 16
 HUGE_PAGE = 2 * 1024 * 1024
 _WRITABLE = 0x200  # PyBUF_WRITE
-_MADV_WIPEONFORK = 18
+# Linux's numbers. Pythons that were built on old systems, as conda's are, lack the names.
+_MADV_HUGEPAGE, _MADV_NOHUGEPAGE, _MADV_WIPEONFORK = 14, 15, 18
 _WORTH_THE_GIL = 128 * 1024
 
 _memoryview_at = ctypes.PYFUNCTYPE(
@@ -73,7 +74,7 @@ def allocate(
     """Make a dense tensor that is about to be filled."""
     numel = math.prod(shape)
     is_large = numel * dtype.itemsize >= HUGE_PAGE
-    if is_large and hasattr(mmap, "MADV_HUGEPAGE") and torch.device(device).type == "cpu":
+    if is_large and sys.platform == "linux" and torch.device(device).type == "cpu":
         with contextlib.suppress(OSError):
             flat = torch.frombuffer(_huge_pages(numel * dtype.itemsize), dtype=dtype)
             return flat.set_(flat.untyped_storage(), 0, shape, stride)
@@ -103,7 +104,7 @@ def _huge_pages(nbytes: int) -> memoryview:
     mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(mapping)) % HUGE_PAGE
     whole = start + nbytes - nbytes % HUGE_PAGE
-    mapping.madvise(mmap.MADV_HUGEPAGE, 0, whole)
+    mapping.madvise(_MADV_HUGEPAGE, 0, whole)
     # Where huge pages are the default, the last one would round the tensor up.
-    mapping.madvise(mmap.MADV_NOHUGEPAGE, whole)
+    mapping.madvise(_MADV_NOHUGEPAGE, whole)
     return memoryview(mapping)[start : start + nbytes]

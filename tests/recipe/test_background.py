@@ -286,3 +286,12 @@ def save_and_load():
 
 def test_a_handler_can_save_and_load_at_exit(tmp_path):
     assert run_python("-c", LATE, cwd=tmp_path).split() == ["True"] * 4
+
+
+def test_a_python_without_names_for_huge_pages(tmp_path, monkeypatch):
+    for name in ("MADV_HUGEPAGE", "MADV_NOHUGEPAGE"):
+        monkeypatch.delattr(f"mmap.{name}", raising=False)
+    saved, restored = Buffers(big=torch.randn(MIB)), Buffers(big=torch.zeros(MIB))
+    Checkpointer(tmp_path, {"model": saved}, background=True).save_checkpoint()
+    Checkpointer(tmp_path, {"model": restored}).recover_if_possible()
+    assert_same(restored.state_dict(), saved.state_dict())
