@@ -20,10 +20,13 @@ def count() -> Iterator[SimpleNamespace]:
     used.kept = _field("/proc/self/status", "VmRSS") - used.start
 
 
+_MADV_HUGEPAGE = 14  # Some builds of Python lack the name.
+
+
 def map_huge_pages(size: int) -> mmap.mmap:
     mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # a kernel without transparent huge pages
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+        mapping.madvise(_MADV_HUGEPAGE)
     return mapping
 
 
