@@ -21,9 +21,9 @@ IMPORTS = (
     "torch._dynamo",
     "torch.distributed.checkpoint.state_dict",
     "torch.distributed.fsdp",
-    "lowmem_ckpt.formats.dcp.reader",
-    "lowmem_ckpt.formats.dcp.writer",
-    "lowmem_ckpt.recipe.checkpointer",
+    "lowmem_ckpt.formats.dcp.plugin",
+    "lowmem_ckpt.formats.dcp.plugin",
+    "lowmem_ckpt.dropin.checkpointer",
 )
 
 

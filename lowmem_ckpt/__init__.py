@@ -11,10 +11,11 @@ from lowmem_ckpt.errors import (
 )
 
 if TYPE_CHECKING:
-    from lowmem_ckpt.recipe.averaging import average_checkpoints
-    from lowmem_ckpt.recipe.brain import Brain
-    from lowmem_ckpt.recipe.checkpointer import Checkpointer
-    from lowmem_ckpt.recipe.hooks import (
+    from lowmem_ckpt.brain.brain import Brain
+    from lowmem_ckpt.brain.installing import install
+    from lowmem_ckpt.dropin.averaging import average_checkpoints
+    from lowmem_ckpt.dropin.checkpointer import Checkpointer
+    from lowmem_ckpt.dropin.hooks import (
         Checkpoint,
         ckpt_recency,
         mark_as_loader,
@@ -22,13 +23,11 @@ if TYPE_CHECKING:
         mark_as_transfer,
         register_checkpoint_hooks,
     )
-    from lowmem_ckpt.recipe.installing import install
-    from lowmem_ckpt.recipe.pretrainer import Pretrainer
-    from lowmem_ckpt.recipe.restore import torch_recovery
-    from lowmem_ckpt.recipe.save import torch_save
-    from lowmem_ckpt.recipe.transfer import torch_parameter_transfer
-    from lowmem_ckpt.state.placement import plan_placement
-    from lowmem_ckpt.state.pretrained import load_model
+    from lowmem_ckpt.dropin.pretrainer import Pretrainer, torch_parameter_transfer
+    from lowmem_ckpt.dropin.restore import torch_recovery
+    from lowmem_ckpt.dropin.save import torch_save
+    from lowmem_ckpt.models.load import load_model
+    from lowmem_ckpt.models.placement import plan_placement
 
 __all__ = [
     "Brain",
@@ -55,22 +54,22 @@ __all__ = [
 
 # Importing torch and SpeechBrain takes seconds, so each name waits for its first use.
 _MODULES = {
-    "Brain": "recipe.brain",
-    "Checkpoint": "recipe.hooks",
-    "Checkpointer": "recipe.checkpointer",
-    "Pretrainer": "recipe.pretrainer",
-    "average_checkpoints": "recipe.averaging",
-    "ckpt_recency": "recipe.hooks",
-    "install": "recipe.installing",
-    "load_model": "state.pretrained",
-    "mark_as_loader": "recipe.hooks",
-    "mark_as_saver": "recipe.hooks",
-    "mark_as_transfer": "recipe.hooks",
-    "plan_placement": "state.placement",
-    "register_checkpoint_hooks": "recipe.hooks",
-    "torch_parameter_transfer": "recipe.transfer",
-    "torch_recovery": "recipe.restore",
-    "torch_save": "recipe.save",
+    "Brain": "brain.brain",
+    "Checkpoint": "dropin.hooks",
+    "Checkpointer": "dropin.checkpointer",
+    "Pretrainer": "dropin.pretrainer",
+    "average_checkpoints": "dropin.averaging",
+    "ckpt_recency": "dropin.hooks",
+    "install": "brain.installing",
+    "load_model": "models.load",
+    "mark_as_loader": "dropin.hooks",
+    "mark_as_saver": "dropin.hooks",
+    "mark_as_transfer": "dropin.hooks",
+    "plan_placement": "models.placement",
+    "register_checkpoint_hooks": "dropin.hooks",
+    "torch_parameter_transfer": "dropin.pretrainer",
+    "torch_recovery": "dropin.restore",
+    "torch_save": "dropin.save",
 }
 
 

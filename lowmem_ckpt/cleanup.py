@@ -7,6 +7,7 @@ skip, the block around it does. A clean-up must therefore be safe to run early, 
 
 import contextlib
 import functools
+import gc
 import sys
 import threading
 import traceback
@@ -88,3 +89,16 @@ def release_frames(earlier: BaseException | None) -> None:
     """Let go of all that those errors hold through the locals of the calls that they ended."""
     for error in errors_since(earlier):
         traceback.clear_frames(error.__traceback__)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    # An index is many objects and no cycle. With thousands of tensors, the full collections that
+    # they set off would take a third of the time.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

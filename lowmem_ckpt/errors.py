@@ -52,3 +52,11 @@ def replaced(folder: Path) -> CheckpointError:
     return CheckpointError(
         f"{folder} was deleted or replaced by another process. Find a checkpoint again."
     )
+
+
+class UnwritableError(ValueError):
+    """The state holds something that the format has no place for."""
+
+
+class UsageError(Exception):
+    """The command line asks for something that cannot be done."""

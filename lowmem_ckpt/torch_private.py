@@ -1,4 +1,4 @@
-"""Every use of a private torch interface. `tests/test_torch_private.py` pins each of them."""
+"""Every use of a private torch interface. Tests pin each of them."""
 
 import ctypes
 import functools
@@ -18,6 +18,12 @@ set_grad_enabled = torch._C._set_grad_enabled
 outside_modes = torch._C.DisableTorchFunction
 # Sets or clears the flag that `is_neg` reads, without touching the data.
 lazily_negated = torch._neg_view
+
+
+# Where the load hooks of `fully_shard` come from. They reshard, and change no key or value.
+FSDP_HOOK_SOURCES = frozenset(
+    f"torch.distributed.fsdp._fully_shard.{name}" for name in ("_fsdp_param", "_fsdp_param_group")
+)
 
 
 def compute_on_this_thread_alone() -> None:
@@ -228,3 +234,31 @@ def complete_parameter(tensor: torch.Tensor) -> None:
     """`Parameter(subclass_instance)` only sets a flag. Turn that into the class."""
     if vars(tensor).pop("_is_param", False):
         tensor.__class__ = torch.nn.Parameter
+
+
+def post_hooks(module: Any) -> list[Any]:
+    """What runs after a module's `load_state_dict`. `fully_shard` adds one for each parameter."""
+    return list(module._load_state_dict_post_hooks.values())
+
+
+def resharding_hooks(module: Any) -> list[Callable[..., None]]:
+    """FSDP2 gives one to each module that has parameters, before it first gathers them."""
+    hooks = module_pre_hooks(module)
+    return [hook for hook in hooks if getattr(hook, "__module__", None) in FSDP_HOOK_SOURCES]
+
+
+def storage_info(file: str, offset: int, length: int) -> Any:
+    """Where an item lies, as DCP's `FileSystemReader` expects to be told."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
+def shard_box(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The offsets and sizes of this rank's part of a DTensor, as it reports them to DCP."""
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(chunk.offsets), tuple(chunk.sizes)
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()

@@ -15,8 +15,7 @@ IN_MEMORY = (
     "tests/crashes/test_errors.py",
     "tests/crashes/test_kills.py",
     "tests/formats/test_bad_files.py",
-    "tests/recipe/test_brain.py",
-    "tests/recipe/training/",
+    "tests/brain/",
     "tests/state/test_modules.py",
     "tests/state/test_optimizers.py",
 )

@@ -16,16 +16,19 @@ LAYERS = [
     "__main__",
     "cli",
     "migrate",
-    "recipe",
+    "brain",
+    "dropin",
+    "models",
+    "tools",
     "store",
     "state",
     "formats",
     "streaming",
+    "storage",
     "interrupts",
     "torch_private",
     "background",
     "threads",
-    "collector",
     "cleanup",
     "syncing",
     "errors",
@@ -49,7 +52,7 @@ def test_imports_point_down_the_layers():
         for package, *inner in imports(path):
             if package == "lowmem_ckpt":
                 assert inner[0] in LAYERS[LAYERS.index(layer) :], (path, inner)
-            assert package != "speechbrain" or layer == "recipe", path
+            assert package != "speechbrain" or layer in ("brain", "dropin"), path
 
 
 def test_importing_is_light_and_patches_nothing():
@@ -57,7 +60,7 @@ def test_importing_is_light_and_patches_nothing():
         "-c",
         """if True:
         import sys, lowmem_ckpt
-        from lowmem_ckpt.store import listing, publishing, selection
+        from lowmem_ckpt.store import checkpoint, publishing, retention
         assert not {"torch", "speechbrain"} & set(sys.modules)
         import speechbrain.utils.checkpoints as plain
         # These register hooks of their own.

@@ -9,7 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from lowmem_ckpt import torch_private
-from lowmem_ckpt.formats.torch_pickle import _BUILDERS
+from lowmem_ckpt.formats.torch_reader import _BUILDERS
 
 
 def test_default_safe_globals():

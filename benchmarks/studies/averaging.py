@@ -20,7 +20,7 @@ from benchmarks.runner import Settings
 from benchmarks.studies import Study
 from benchmarks.targets import HOST_ALLOWANCE, MET, MISSED, Verdict
 
-_MODULES = {SPEECHBRAIN: "speechbrain.utils.checkpoints", OURS: "lowmem_ckpt.recipe.averaging"}
+_MODULES = {SPEECHBRAIN: "speechbrain.utils.checkpoints", OURS: "lowmem_ckpt.dropin.averaging"}
 _MAX_ROUNDS = 3
 _OPEN_FILES = 64
 # Further checkpoints are hard links to these, which saves disk and page cache.

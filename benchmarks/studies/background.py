@@ -48,7 +48,7 @@ _CONTENDERS = {_OURS: _ours, _DCP: _dcp, _COPY: _copy}
 
 
 def run(settings: Settings, work_dir: Path) -> Study:
-    isolation.preload(["lowmem_ckpt.recipe.checkpointer", "torch.distributed.checkpoint"])
+    isolation.preload(["lowmem_ckpt.dropin.checkpointer", "torch.distributed.checkpoint"])
     outcomes = {name: Outcome() for name in _CONTENDERS}
     for _ in range(settings.rounds):
         for name, outcome in outcomes.items():

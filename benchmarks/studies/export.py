@@ -55,7 +55,7 @@ _CONTENDERS = {_OURS: _ours, "`torch.load`, `save_file` and a sync": _script}
 
 
 def run(settings: Settings, work_dir: Path) -> Study:
-    isolation.preload(["lowmem_ckpt.cli.exporting", "safetensors.torch"])
+    isolation.preload(["lowmem_ckpt.tools.export", "safetensors.torch"])
     rows, data = [], {}
     verdicts: list[Verdict] = []
     source = work_dir / "model.ckpt"

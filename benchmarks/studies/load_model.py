@@ -73,7 +73,7 @@ _LOADERS: dict[str, Loader] = {OURS: _ours, "safetensors": _safetensors, "accele
 
 
 def run(settings: Settings, work_dir: Path) -> Study:
-    isolation.preload(["accelerate", "safetensors.torch", "lowmem_ckpt.state.pretrained"])
+    isolation.preload(["accelerate", "safetensors.torch", "lowmem_ckpt.models.load"])
     warm_up = work_dir / "warm-up"
     isolation.call(partial(_write, Case("", WARM_UP), 1, warm_up))
     rows, data = [], {}

@@ -20,7 +20,7 @@ _SPEECHBRAIN, _KEPT, _FREED = "SpeechBrain", "lowmem_ckpt, `free_outputs: False`
 
 
 def run(settings: Settings, work_dir: Path) -> Study:
-    isolation.preload(["lowmem_ckpt.recipe.brain"])
+    isolation.preload(["lowmem_ckpt.brain.brain"])
     tokens = max(1, round(_TOKENS * settings.scale))
     outcomes = {name: Outcome() for name in (_SPEECHBRAIN, _KEPT, _FREED)}
     results = set()

@@ -64,7 +64,7 @@ class Point:
 
 
 def run(settings: Settings, work_dir: Path) -> Study:
-    isolation.preload(["lowmem_ckpt.recipe.checkpointer"])
+    isolation.preload(["lowmem_ckpt.dropin.checkpointer"])
     points: dict[tuple[_Case, str], list[Point]] = {(c, f): [] for c in _CASES for f in FORMATS}
     for (case, format), found in points.items():
         for count in _COUNTS:

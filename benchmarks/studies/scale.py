@@ -27,7 +27,7 @@ from benchmarks.runner import Settings
 from benchmarks.studies import Study
 from benchmarks.targets import MET, MISSED, Verdict
 from benchmarks.workloads import TRANSFORMER, State
-from lowmem_ckpt.formats.dcp import files
+from lowmem_ckpt.formats.dcp import folder as dcp_folder
 
 COUNTS = (2, 4, 8)
 WORKED_OUT = 1024
@@ -124,7 +124,7 @@ def _measure(root: Path) -> _Costs:
     cost = _cost(save)
     saved = share | _count(save(), root, own, "written") | cost
     cost = _cost(resume)
-    with mock.patch.object(files, "FEW_FILES", 0):
+    with mock.patch.object(dcp_folder, "FEW_FILES", 0):
         among_many = share | _count(resume(), root, own, "read") | cost
     resumed = share | _count(resume(), root, own, "read") | cost
     wrong = values.differences(*map(ranks.fingerprints, (source, runs.target)))

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from lowmem_ckpt.cli import commands
-from lowmem_ckpt.cli.output import FINDING, MISUSE, UsageError, one_line, warn
-from lowmem_ckpt.errors import CheckpointError
+from lowmem_ckpt.cli.output import FINDING, MISUSE, one_line, warn
+from lowmem_ckpt.errors import CheckpointError, UsageError
 
 PROGRAM = "lowmem-ckpt"
 # What a shell reports for a program that these signals end.

@@ -11,10 +11,6 @@ from typing import Any
 OK, FINDING, MISUSE = 0, 1, 2
 
 
-class UsageError(Exception):
-    """The command line asks for something that cannot be done."""
-
-
 def one_line(text: object) -> str:
     """Names come from files, and must not reach a terminal as control codes."""
     joined = " ".join(line.strip() for line in str(text).split("\n"))

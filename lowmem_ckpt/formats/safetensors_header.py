@@ -1,6 +1,10 @@
 """The header of a safetensors file: eight bytes of length, then JSON. This needs no torch.
 
 Whatever the `safetensors` library refuses is refused here, and so are repeated keys.
+
+A user who edits a file may pass the old `__metadata__` on, and its checksums are then stale. So
+the header starts with spacing that no JSON writer reproduces. With that mark, the file is as we
+wrote it, and a wrong checksum is damage. Without it, another program has written the file again.
 """
 
 import json
@@ -8,9 +12,11 @@ import math
 import operator
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from zlib_ng import zlib_ng
 
 from lowmem_ckpt.errors import DamagedCheckpointError
 from lowmem_ckpt.formats import limits
@@ -47,6 +53,10 @@ _are_integers = frozenset([int]).issuperset
 _new_tuple = tuple.__new__
 
 Read = Callable[[int, int], bytes | bytearray]
+
+_MARK = b'{"__metadata__" :{"lowmem_ckpt.header_crc32" :"'
+_TENSOR_CRCS = "lowmem_ckpt.crc32"
+_DIGITS = 8
 
 
 class Entry(NamedTuple):
@@ -205,3 +215,37 @@ def _data_size(tensors: dict[str, Entry]) -> int:
             raise DamagedCheckpointError(f"the data of {name!r} {fault}")
         position = end
     return position
+
+
+def seal(crcs: Sequence[int], rest: bytes | bytearray) -> bytes:
+    """Return the start of a header. `rest` continues it from the next key of its metadata on."""
+    listed = struct.pack(f">{len(crcs)}I", *crcs).hex()
+    covered = f'","{_TENSOR_CRCS}":"{listed}",'.encode()
+    return _MARK + _checksum(rest, zlib_ng.crc32(covered)) + covered
+
+
+def sealed_size(count: int, rest: bytes | bytearray) -> int:
+    """The length of a header with the checksums of `count` tensors."""
+    return len(seal([], b"")) + _DIGITS * count + len(rest)
+
+
+def check_seal(text: bytes | bytearray) -> None:
+    """Raise if the header is ours but has changed. No flipped bit spoils both mark and checksum."""
+    start = len(_MARK) + _DIGITS
+    passes = text[len(_MARK) : start] == _checksum(memoryview(text)[start:])
+    if passes != text.startswith(_MARK) and len(text) > start:
+        raise DamagedCheckpointError("its header fails its CRC32 checksum")
+
+
+def tensor_crcs(text: bytes | bytearray, header: Header) -> tuple[int, ...] | None:
+    """Return the checksums in the order of the header, if they apply."""
+    if not text.startswith(_MARK):
+        return None
+    listed = header.metadata.get(_TENSOR_CRCS, "")
+    if len(listed) != _DIGITS * len(header.tensors) or listed.strip("0123456789abcdef"):
+        raise DamagedCheckpointError("its list of checksums does not match its tensors")
+    return struct.unpack(f">{len(header.tensors)}I", bytes.fromhex(listed))
+
+
+def _checksum(data: bytes | bytearray | memoryview, crc: int = 0) -> bytes:
+    return b"%08x" % zlib_ng.crc32(data, crc)

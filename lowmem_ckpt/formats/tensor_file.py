@@ -18,16 +18,15 @@ from lowmem_ckpt.errors import (
     finding_of,
     unsafe,
 )
-from lowmem_ckpt.formats import archive, safetensors_reader, torch_layouts, tree
+from lowmem_ckpt.formats import safetensors_file, torch_reader, tree, zip_reader
 from lowmem_ckpt.formats.dcp.dtensors import into_shards
 from lowmem_ckpt.formats.dcp.folder import ShardedFolder
-from lowmem_ckpt.formats.dcp.layout import is_sharded_folder
+from lowmem_ckpt.formats.kinds import is_sharded_folder
 from lowmem_ckpt.formats.limits import UnusableError
 from lowmem_ckpt.formats.safetensors_header import START_SIZE, is_surely_safetensors
-from lowmem_ckpt.streaming.chunks import read_chunks
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.plan import Copy
-from lowmem_ckpt.streaming.reader import Reader
+from lowmem_ckpt.streaming.reader import Reader, read_chunks
 from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import DamagedRecordError, StoredTensor
 
@@ -58,7 +57,7 @@ def _naming(path: Path, index: Any = None) -> Iterator[None]:
 
 def is_tensor_file(source: Source) -> bool:
     """Whether a file starts like one that `TensorFile` reads."""
-    return safetensors_reader.is_safetensors(source) or torch_layouts.is_torch_file(source)
+    return safetensors_file.is_safetensors(source) or torch_reader.is_torch_file(source)
 
 
 class TensorFile:
@@ -75,8 +74,8 @@ class TensorFile:
             return
         self._source = Source(path)
         try:
-            is_safetensors = safetensors_reader.is_safetensors(self._source)
-            layout = safetensors_reader if is_safetensors else torch_layouts
+            is_safetensors = safetensors_file.is_safetensors(self._source)
+            layout = safetensors_file if is_safetensors else torch_reader
             with _naming(path):
                 contents = layout.read_contents(self._source, options.verify)
         except BaseException:
@@ -86,7 +85,7 @@ class TensorFile:
         self.index = contents.index
         self._records = contents.records
         self._reader = Reader(self._source, options)
-        if not (is_safetensors or torch_layouts.is_zip(self._source)):
+        if not (is_safetensors or torch_reader.is_zip(self._source)):
             logger.info("%s is in torch's pre-1.6 format, which has no checksums.", path)
 
     def close(self) -> None:
@@ -126,9 +125,9 @@ class TensorFile:
 
     def verify_headers(self) -> None:
         """Check the local headers of a zip. A load does without most, but `torch.load` does not."""
-        if self.format == "torch" and torch_layouts.is_zip(self._source):
+        if self.format == "torch" and torch_reader.is_zip(self._source):
             with _naming(self.path):
-                archive.read_records(self._source)
+                zip_reader.read_records(self._source)
 
     def load(self, node: Any) -> Any:
         """Make a part of the index real, on the CPU."""
@@ -207,15 +206,15 @@ def verify_if_zip(source: Source, options: StreamOptions) -> None:
     """Check a file of unknown format, as far as it has checksums of its own."""
     with _naming(source.path):
         if is_surely_safetensors(source.read(0, START_SIZE)):
-            records = safetensors_reader.read_records(source, options.verify)
+            records = safetensors_file.read_records(source, options.verify)
             Reader(source, options).verify(records.values())
             return
         try:
-            records = archive.read_records(source, limited=False)
+            records = zip_reader.read_records(source, limited=False)
         except DamagedCheckpointError as error:
-            is_foreign = isinstance(error, archive.UnsupportedZipError)
-            if torch_layouts.starts_with_index(source) or (
-                torch_layouts.is_zip(source) and not is_foreign
+            is_foreign = isinstance(error, zip_reader.UnsupportedZipError)
+            if torch_reader.starts_with_index(source) or (
+                torch_reader.is_zip(source) and not is_foreign
             ):
                 raise
             return

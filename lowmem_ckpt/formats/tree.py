@@ -4,7 +4,7 @@ It holds plain containers and values, `StoredTensor`s, and a `Call` for anything
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -167,3 +167,26 @@ def keys_of(record: Record, value: Any, path: str = "") -> Iterator[str]:
     else:
         for part in _parts(value) or ():
             yield from keys_of(record, part, path)
+
+
+# The keys that lead from the top of a state to one of its values.
+Place = tuple[Any, ...]
+
+
+_CONTAINERS = (Mapping, list, tuple)
+
+
+def leaves(state: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """Yield all that is no dict, list or tuple."""
+    if not isinstance(state, _CONTAINERS):
+        yield place, state
+        return
+    for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
+        if type(value) is StoredTensor:  # Asking an abstract class takes many times as long.
+            yield (*place, key), value
+        else:
+            yield from leaves(value, (*place, key))
+
+
+def name_of(place: Place) -> str:
+    return ".".join(map(str, place)) or "the state"

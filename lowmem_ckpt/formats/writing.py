@@ -6,22 +6,19 @@ from typing import Any
 
 import torch
 
-from lowmem_ckpt.errors import Path
-from lowmem_ckpt.formats import safetensors_writer, torch_writer
-from lowmem_ckpt.formats.layout import Frozen, Layout, UnwritableError, Written
-from lowmem_ckpt.streaming.comparer import Comparer, DiffersError
-from lowmem_ckpt.streaming.contents import Memory, segment_of, size_of
+from lowmem_ckpt.errors import Path, UnwritableError
+from lowmem_ckpt.formats import safetensors_file, torch_writer
+from lowmem_ckpt.formats.drafts import Draft, Layout, Written
 from lowmem_ckpt.streaming.options import StreamOptions
-from lowmem_ckpt.streaming.produced import Produced
+from lowmem_ckpt.streaming.segments import Memory, segment_of, size_of
 from lowmem_ckpt.streaming.sink import Sink
 from lowmem_ckpt.streaming.snapshot import Shared, take_snapshot
 from lowmem_ckpt.streaming.source import Source
+from lowmem_ckpt.streaming.writer import Comparer, DiffersError
 from lowmem_ckpt.threads import closing_surely
 
-__all__ = ["FORMATS", "Prepared", "Produced", "UnwritableError", "Written", "prepare", "write_file"]
-
-_FREEZERS = {"torch": torch_writer.freeze, "safetensors": safetensors_writer.freeze}
-FORMATS = tuple(_FREEZERS)
+_DRAFTERS = {"torch": torch_writer.draft, "safetensors": safetensors_file.draft}
+FORMATS = tuple(_DRAFTERS)
 
 
 def write_file(obj: Any, path: Path, options: StreamOptions, format: str = "torch") -> Written:
@@ -34,7 +31,7 @@ def prepare(obj: Any, format: str = "torch", name: Path = "this file") -> "Prepa
     if format not in FORMATS:
         raise ValueError(f"format must be one of {FORMATS}, not {format!r}")
     try:
-        return Prepared(_FREEZERS[format](obj))
+        return Prepared(_DRAFTERS[format](obj))
     except RecursionError:
         raise UnwritableError(
             f"The state for {name} contains itself, or is nested too deeply, to be loaded again."
@@ -48,12 +45,12 @@ def prepare(obj: Any, format: str = "torch", name: Path = "this file") -> "Prepa
 class Prepared:
     """A file that is yet to be written. Until `snapshot`, it refers to the live tensors."""
 
-    def __init__(self, frozen: Frozen) -> None:
-        self._frozen: Frozen | None = frozen
+    def __init__(self, draft: Draft) -> None:
+        self._draft: Draft | None = draft
         self._copies: list[torch.Tensor] | None = None
         self._process = os.getpid()
         # Of tensor data.
-        self.nbytes = sum(map(size_of, frozen.contents))
+        self.nbytes = sum(map(size_of, draft.contents))
 
     @property
     def memory(self) -> list[Memory]:
@@ -67,10 +64,10 @@ class Prepared:
         Snapshots that get the same `shared`, an empty dict at first, copy common memory once.
         It keeps the copies alive, so drop it after the last.
         """
-        frozen = self._unspent()
+        draft = self._unspent()
         if self._copies is None:
-            frozen.contents, self._copies = take_snapshot(
-                frozen.contents, options or StreamOptions(), {} if shared is None else shared
+            draft.contents, self._copies = take_snapshot(
+                draft.contents, options or StreamOptions(), {} if shared is None else shared
             )
             self._process = os.getpid()
 
@@ -85,7 +82,7 @@ class Prepared:
         finally:
             if self._copies is not None:
                 self._unspent().contents.clear()
-                self._frozen = self._copies = None
+                self._draft = self._copies = None
 
     def equals(self, path: Path, options: StreamOptions) -> Written | None:
         """Return what `write` would, if the file at `path` holds those very bytes already."""
@@ -96,12 +93,12 @@ class Prepared:
         return None
 
     def _layout(self) -> Layout:
-        frozen = self._unspent()
+        draft = self._unspent()
         if self._copies and self._process != os.getpid():
             raise RuntimeError("A forked process does not inherit a snapshot.")
-        return frozen.lay_out([segment_of(content) for content in frozen.contents])
+        return draft.lay_out([segment_of(content) for content in draft.contents])
 
-    def _unspent(self) -> Frozen:
-        if self._frozen is None:
+    def _unspent(self) -> Draft:
+        if self._draft is None:
             raise RuntimeError("This snapshot has been written, and is gone.")
-        return self._frozen
+        return self._draft

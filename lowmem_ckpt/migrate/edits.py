@@ -1,12 +1,17 @@
-"""Changes to a text by offset. All else, line ends included, stays as it is."""
+"""Changes to a text by offset, and what to tell the user of them. All else stays as it is."""
 
 import bisect
 import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-from lowmem_ckpt.migrate.findings import Finding, Kind
+# "error": the file cannot be read or written. "todo": it needs an edit that only its author can
+# make. "note": it may need one.
+Kind = Literal["error", "todo", "note"]
+
 
 Span = tuple[int, int]
 
@@ -15,6 +20,21 @@ _LINE_END = re.compile(r"\r\n?|\n")
 _SEPARATOR = re.compile(r"(?:[\s\\]|#[^\r\n]*[\r\n])*([,;])")
 _CLOSER = re.compile(r"\s*(?:,\s*)?(?=[)\]}])")
 _BLANKS = re.compile(r"[ \t]*")
+
+
+@dataclass(frozen=True, order=True)
+class Finding:
+    line: int
+    kind: Kind
+    message: str
+
+
+class UnreadableError(Exception):
+    """A file that has to stay as it is."""
+
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.finding = Finding(line, "error", message)
 
 
 def split_lines(text: str) -> list[str]:

@@ -1,17 +1,27 @@
-"""Takes the `device` parameter from hooks and overrides, or makes it optional if it is needed."""
+"""Finds hooks and overrides, and removes their `device` parameter or makes it optional."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
 import libcst as cst
 
-from lowmem_ckpt.migrate import defaults
-from lowmem_ckpt.migrate.callees import OwnMethods, callee_of, derives_from_ours
-from lowmem_ckpt.migrate.calls import has_effects, may_be_device
-from lowmem_ckpt.migrate.hook_search import exported_hooks, registered_hooks
-from lowmem_ckpt.migrate.names import HOOK_METHODS, LOAD_HOOK, METHODS
+from lowmem_ckpt.migrate.calls import (
+    OwnMethods,
+    callee_of,
+    derives_from_ours,
+    has_effects,
+    may_be_device,
+)
+from lowmem_ckpt.migrate.names import (
+    HOOK_METHODS,
+    HOOK_TABLES,
+    LOAD_HOOK,
+    METHODS,
+    PACKAGE,
+    TRANSFER_HOOK,
+)
 from lowmem_ckpt.migrate.syntax import (
     Function,
     Source,
@@ -21,6 +31,12 @@ from lowmem_ckpt.migrate.syntax import (
     last_name,
     positional,
 )
+
+_MARKS = {"mark_as_loader": LOAD_HOOK, "mark_as_transfer": TRANSFER_HOOK}
+# The keyword and the position of the argument that holds hooks.
+_CONSTRUCTORS = {"Checkpointer": ("custom_load_hooks", 2), "Pretrainer": ("custom_hooks", 3)}
+
+_OBJECT_ATTRIBUTES = {"index", "type"}
 
 
 @dataclass(frozen=True)
@@ -241,12 +257,12 @@ def _make_optional(source: Source, taker: Taker) -> None:
     parameter, name = taker.parameter, taker.parameter.name.value
     uses = _live_uses(source, taker)
     if parameter.default and not (
-        is_name(parameter.default, "None") and defaults.fails_on_none(source, uses)
+        is_name(parameter.default, "None") and fails_on_none(source, uses)
     ):
         if uses and is_name(parameter.default, "None"):
             source.report(parameter, "note", f"{taker.name} uses `{name}`, which is now None")
         return
-    default = defaults.choose(source, taker.function, parameter, uses)
+    default = _choose_default(source, taker.function, parameter, uses)
     if default is None or any(not other.default for other in taker.later):
         source.report(parameter, "todo", f"give `{name}` a default: {taker.name} is not passed one")
         return
@@ -315,3 +331,175 @@ def _report_packed(source: Source, function: Function) -> None:
                     source.report(use, "todo", f"`{name}` no longer holds `device`")
             elif isinstance(outer, cst.Subscript | cst.Assign):
                 source.report(use, "note", f"`{name}` no longer ends with a device")
+
+
+def registered_hooks(source: Source) -> dict[Function, int]:
+    """Each hook that this file registers, and how many parameters come before its device."""
+    hooks: dict[Function, int] = {}
+    for function in source.all(cst.FunctionDef):
+        for decorator in function.decorators:
+            if position := _MARKS.get(_our_name(source, decorator.decorator)):
+                hooks[function] = position
+    for expression, position in _registered(source):
+        hook = source.definition(expression)
+        if isinstance(hook, cst.Call) and last_name(hook.func) == "partial":
+            bound = positional(hook)
+            if len(bound) == 1 and not argument(hook, "device"):
+                hook = source.definition(bound[0].value)
+        package = (source.full_name(hook) or "").partition(".")[0]
+        if isinstance(hook, Function):
+            hooks[hook] = position
+        elif (
+            isinstance(hook, cst.Name | cst.Attribute | cst.Call)
+            and package not in ("speechbrain", PACKAGE)
+            and not is_name(hook, "None")
+        ):
+            name = source.code(hook.func if isinstance(hook, cst.Call) else expression)
+            source.report(expression, "note", f"check that the hook {name} needs no `device`")
+    return hooks
+
+
+def _our_name(source: Source, node: cst.CSTNode) -> str:
+    """No other library has these marks, though a recipe's own module may hand them on."""
+    return source.public_name(node) or last_name(source.definition(node))
+
+
+def exported_hooks(source: Source) -> list[cst.FunctionDef]:
+    """Functions with a load hook's parameters, for a YAML file or another module to register."""
+    return [
+        function
+        for function in source.all(cst.FunctionDef)
+        if source.parent(function) is source.module
+        and [p.name.value for p in function.params.params[2:]] == ["end_of_epoch", "device"]
+        and not source.uses(function.name.value, function)
+    ]
+
+
+def _registered(source: Source) -> Iterator[tuple[cst.BaseExpression, int]]:
+    for call in source.all(cst.Call):
+        ours, name = _our_name(source, call.func), last_name(call.func)
+        if ours in _MARKS and call.args:
+            yield call.args[0].value, _MARKS[ours]
+        elif name == "add_recoverable" and (arg := argument(call, "custom_load_hook", 2)):
+            yield arg.value, LOAD_HOOK
+        elif name == "add_custom_hooks" and call.args:
+            yield from _values(source, call.args[0].value, TRANSFER_HOOK)
+        elif name == "update" and isinstance(call.func, cst.Attribute):
+            if position := HOOK_TABLES.get(last_name(call.func.value)):
+                yield from _values(source, call, position)
+        elif arg := argument(call, "custom_load_hooks"):
+            yield from _values(source, arg.value, LOAD_HOOK)
+        else:
+            for base in source.lineage(call.func):
+                place = _CONSTRUCTORS.get(source.public_name(base) or "")
+                if place and (arg := argument(call, *place)):
+                    yield from _values(source, arg.value, HOOK_TABLES[place[0]])
+    for assignment in source.all(cst.Assign):
+        target = assignment.targets[0].target
+        if isinstance(target, cst.Subscript) and last_name(target.value) in HOOK_TABLES:
+            yield assignment.value, HOOK_TABLES[last_name(target.value)]
+        elif isinstance(target, cst.Attribute) and last_name(target) in HOOK_TABLES:
+            yield from _values(source, assignment.value, HOOK_TABLES[last_name(target)])
+
+
+def _values(
+    source: Source, table: cst.CSTNode, position: int
+) -> Iterator[tuple[cst.BaseExpression, int]]:
+    for use in source.namesakes(table) if isinstance(table, cst.Name) else ():
+        entry = source.parent(use)
+        if isinstance(entry, cst.Subscript) and (value := source.assigned(entry)):
+            yield value, position
+    table = source.definition(table)
+    if isinstance(table, cst.Dict):
+        yield from ((e.value, position) for e in table.elements if isinstance(e, cst.DictElement))
+    elif isinstance(table, cst.DictComp):
+        yield table.value, position
+    elif isinstance(table, cst.Call) and last_name(table.func) in ("dict", "update"):
+        for arg in table.args:
+            if arg.keyword:
+                yield arg.value, position
+            elif not isinstance(source.definition(arg.value), cst.Call):
+                yield from _values(source, arg.value, position)
+
+
+def _choose_default(
+    source: Source, function: Function, parameter: cst.Param, uses: Sequence[cst.Name]
+) -> str | None:
+    """The default as code, or None if there is none that works."""
+    if not fails_on_none(source, uses) and any(_moves_object(source, function, u) for u in uses):
+        # The CPU would take a live model off its GPU, and `to(None)` moves nothing.
+        return "None"
+    needs_object = any(_attribute(source, use) in _OBJECT_ATTRIBUTES for use in uses)
+    if not _has_torch(source, function):
+        return None if needs_object else '"cpu"'
+    if not needs_object and any(_needs_text(source, use) for use in uses):
+        return '"cpu"'
+    if parameter.annotation:
+        needs_object |= last_name(parameter.annotation.annotation) == "device"
+    elif parameter in function.params.params[LOAD_HOOK:]:
+        # Brain gave load hooks an object, and code that is not seen here may count on that.
+        needs_object |= not all(_takes_either(source, use) for use in uses)
+    return 'torch.device("cpu")' if needs_object else '"cpu"'
+
+
+def fails_on_none(source: Source, uses: Sequence[cst.Name]) -> bool:
+    return any(
+        _attribute(source, use) or _is_searched(source, use) or _taker(source, use) == "device"
+        for use in uses
+    )
+
+
+def _attribute(source: Source, use: cst.Name) -> str:
+    outer = source.parent(use)
+    return outer.attr.value if isinstance(outer, cst.Attribute) else ""
+
+
+def _taker(source: Source, use: cst.Name) -> str:
+    call = source.call_taking(use)
+    return last_name(call.func) if call else ""
+
+
+def _is_searched(source: Source, use: cst.Name) -> bool:
+    """As in `"cuda" in device` and `device[:4]`."""
+    outer = source.parent(use)
+    if isinstance(outer, cst.ComparisonTarget):
+        return isinstance(outer.operator, cst.In | cst.NotIn)
+    return isinstance(outer, cst.Subscript)
+
+
+def _needs_text(source: Source, use: cst.Name) -> bool:
+    outer = source.parent(use)
+    if isinstance(outer, cst.Comparison):
+        return isinstance(outer.comparisons[0].comparator, cst.SimpleString)
+    is_joined = isinstance(outer, cst.BinaryOperation) and isinstance(outer.operator, cst.Add)
+    return is_joined or bool(_attribute(source, use)) or _is_searched(source, use)
+
+
+def _takes_either(source: Source, use: cst.Name) -> bool:
+    if call := source.call_taking(use):
+        is_torch = (source.full_name(call.func) or "").startswith("torch.")
+        return is_torch or last_name(call.func) in ("print", "str", "to")
+    outer = source.parent(use)
+    return isinstance(outer, cst.AssignTarget | cst.Comparison | cst.FormattedStringExpression)
+
+
+def _moves_object(source: Source, function: Function, use: cst.Name) -> bool:
+    """As in `self.to(device)` and `self.model.to(device)`."""
+    call = source.call_taking(use)
+    if not call or last_name(call.func) != "to":
+        return False
+    root = call.func
+    while isinstance(root, cst.Attribute | cst.Subscript):
+        root = root.value
+    first = [*function.params.posonly_params, *function.params.params][:1]
+    return any(is_name(root, parameter.name.value) for parameter in first)
+
+
+def _has_torch(source: Source, function: Function) -> bool:
+    """A default is computed with the `def`, so the import must have run by then."""
+    return any(
+        isinstance(statement, cst.Import)
+        and source.line(statement) < source.line(function)
+        and source.is_inside(function, source.parent(source.parent(statement)))
+        for statement in source.bindings("torch", function)
+    )

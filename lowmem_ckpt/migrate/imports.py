@@ -5,8 +5,7 @@ from collections import defaultdict
 
 import libcst as cst
 
-from lowmem_ckpt.migrate.moved import advice
-from lowmem_ckpt.migrate.names import PACKAGE, REPLACED
+from lowmem_ckpt.migrate.names import PACKAGE, REPLACED, advice_on_moved
 from lowmem_ckpt.migrate.syntax import Import, Source, imported, is_super, last_name, module_of
 
 _LINE_LENGTH = 88
@@ -219,7 +218,7 @@ def _report_moved(source: Source, statements: list[Import]) -> None:
             (alias, module + alias.evaluated_name) for alias, _, _ in imported(statement)
         ]
         for place, name in places or [(statement, f"{module}*")]:
-            if message := advice(name):
+            if message := advice_on_moved(name):
                 source.report(place, "note", message)
     for node in source.all(cst.Attribute):
         if isinstance(source.parent(node), cst.Attribute | cst.ImportAlias | cst.ImportFrom):
@@ -227,7 +226,7 @@ def _report_moved(source: Source, statements: list[Import]) -> None:
         root: cst.CSTNode = node
         while isinstance(root, cst.Attribute):
             root = root.value
-        message = advice(source.full_name(node) or "")
+        message = advice_on_moved(source.full_name(node) or "")
         # Otherwise its import has been reported.
-        if message and not advice(source.full_name(root) or ""):
+        if message and not advice_on_moved(source.full_name(root) or ""):
             source.report(node, "note", message)

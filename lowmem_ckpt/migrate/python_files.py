@@ -10,12 +10,18 @@ from collections.abc import Callable
 import libcst as cst
 
 from lowmem_ckpt.migrate.calls import rewrite_calls
-from lowmem_ckpt.migrate.edits import Edits
-from lowmem_ckpt.migrate.findings import UnreadableError
+from lowmem_ckpt.migrate.edits import Edits, UnreadableError
 from lowmem_ckpt.migrate.hooks import own_methods, rewrite_hooks
 from lowmem_ckpt.migrate.imports import rewrite_imports
-from lowmem_ckpt.migrate.moved import advice, may_use_moved
-from lowmem_ckpt.migrate.names import HOOK_METHODS, HOOK_TABLES, METHODS, PACKAGE, REPLACED
+from lowmem_ckpt.migrate.names import (
+    HOOK_METHODS,
+    HOOK_TABLES,
+    METHODS,
+    PACKAGE,
+    REPLACED,
+    advice_on_moved,
+    may_use_moved,
+)
 from lowmem_ckpt.migrate.syntax import Source
 
 # A YAML tag, or a name alone, as `import_module` and `mock.patch` take it.
@@ -119,7 +125,7 @@ def _report_names_in_strings(source: Source) -> None:
             continue
         for match in _QUOTED.finditer(string.value):
             name = match[1] or match[2]
-            message = advice(name)
+            message = advice_on_moved(name)
             if name in REPLACED:
                 message = f"this string names {name}: it may need {PACKAGE}.{REPLACED[name]}"
             if message:

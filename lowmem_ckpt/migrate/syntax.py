@@ -9,8 +9,7 @@ import libcst as cst
 from libcst.helpers import get_full_name_for_node
 from libcst.metadata import Assignment, MetadataWrapper, PositionProvider, ScopeProvider
 
-from lowmem_ckpt.migrate.edits import Edits, Span, split_lines
-from lowmem_ckpt.migrate.findings import Kind, UnreadableError
+from lowmem_ckpt.migrate.edits import Edits, Kind, Span, UnreadableError, split_lines
 from lowmem_ckpt.migrate.names import REPLACED, public_name
 
 Node = TypeVar("Node", bound=cst.CSTNode)

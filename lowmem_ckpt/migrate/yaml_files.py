@@ -11,9 +11,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
-from lowmem_ckpt.migrate.edits import Edits, Span
-from lowmem_ckpt.migrate.findings import UnreadableError
-from lowmem_ckpt.migrate.moved import advice
+from lowmem_ckpt.migrate.edits import Edits, Span, UnreadableError
 from lowmem_ckpt.migrate.names import (
     AVERAGE_ON_CPU,
     FUNCTIONS,
@@ -21,6 +19,7 @@ from lowmem_ckpt.migrate.names import (
     METHODS,
     PACKAGE,
     REPLACED,
+    advice_on_moved,
     public_name,
 )
 
@@ -154,7 +153,7 @@ def _rewrite_tagged(edits: Edits, node: _Node) -> None:
         return
     if old in REPLACED:
         edits.replace((start, start + len(old)), f"{PACKAGE}.{REPLACED[old]}")
-    if message := advice(node.target):
+    if message := advice_on_moved(node.target):
         edits.report(start, "note", message)
     name = public_name(old)
     if name in FUNCTIONS:

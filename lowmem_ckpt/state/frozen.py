@@ -13,8 +13,8 @@ import torch
 
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.state.handles import can_stream_into
-from lowmem_ckpt.state.wrappers import without_wrappers
-from lowmem_ckpt.streaming.hashing import hash_each
+from lowmem_ckpt.state.keys import without_wrappers
+from lowmem_ckpt.streaming.writer import hash_each
 
 # No module has this path.
 _METADATA_KEY = ".frozen"

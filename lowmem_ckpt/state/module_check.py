@@ -4,6 +4,7 @@ A user's load hook may rename or resize anything below it, and cannot be tried o
 reported there. What the hooks of torch's and SpeechBrain's common layers do is known.
 """
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,9 +12,9 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from lowmem_ckpt import torch_private
-from lowmem_ckpt.formats.dcp.private import FSDP_HOOK_SOURCES, post_hooks
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.state.mismatch import describe_tensor
+from lowmem_ckpt.torch_private import FSDP_HOOK_SOURCES, post_hooks
 
 EXTRA_STATE = "_extra_state"
 UNEXPECTED = "is in the file but not in the model"
@@ -33,6 +34,21 @@ _KNOWN_SOURCES = {
     "speechbrain.lobes.models.transformer.Transformer",
 }
 _COPYING_SOURCES = {torch.nn.Module.__module__, _BATCH_NORM, _WEIGHT_NORM}
+
+
+def has_own_loader(obj: Any, base: Any) -> bool:
+    """Whether `obj` overrides `load_state_dict`, and so decides for itself what fits."""
+    return getattr(obj.load_state_dict, "__func__", None) is not base.load_state_dict
+
+
+def load_strictly(obj: Any, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+    """Pass `strict` where it is understood, as SpeechBrain does, but never load twice."""
+    parameters = inspect.signature(obj.load_state_dict).parameters
+    # An optimizer that forwards `**kwargs` would pass it to a method that rejects it.
+    forwards = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if "strict" in parameters or (forwards and isinstance(obj, torch.nn.Module)):
+        return obj.load_state_dict(state_dict, strict=strict)
+    return obj.load_state_dict(state_dict)
 
 
 class Problem(NamedTuple):
@@ -172,3 +188,10 @@ def _kind(tensor: Any) -> str:
     if tensor.is_quantized:
         return "quantized"
     return "dense" if tensor.layout == torch.strided else str(tensor.layout).removeprefix("torch.")
+
+
+def walk(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.nn.Module]]:
+    """Yield each module with the prefix of its keys. A shared module comes under each name."""
+    yield prefix, module
+    for name, child in torch_private.children(module).items():
+        yield from walk(child, f"{prefix}{name}.")

@@ -11,19 +11,20 @@ from lowmem_ckpt import torch_private
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import Call, as_stored_tensor, has_text_keys, substitute
 from lowmem_ckpt.state.handles import Loading, can_stream_into
-from lowmem_ckpt.state.loaders import has_own_loader, load_strictly
+from lowmem_ckpt.state.keys import fit_wrappers, fitting_after_hooks
 from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint, mismatch
 from lowmem_ckpt.state.module_check import (
     EXTRA_STATE,
     Problem,
     find_problems,
+    has_own_loader,
     has_post_hooks,
     has_unknown_hooks,
+    load_strictly,
     only_copies,
+    walk,
 )
 from lowmem_ckpt.state.sharded import reshard
-from lowmem_ckpt.state.weights import walk
-from lowmem_ckpt.state.wrappers import fit_wrappers, fitting_after_hooks
 from lowmem_ckpt.streaming.plan import Copy
 
 logger = logging.getLogger(__name__)

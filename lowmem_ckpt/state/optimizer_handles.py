@@ -5,6 +5,7 @@ each handle gives way to the live tensor that it replaced, or to a new one, and 
 """
 
 import contextlib
+import copy
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -12,19 +13,76 @@ from typing import Any
 import torch
 
 from lowmem_ckpt import cleanup, torch_private
-from lowmem_ckpt.formats.dcp.chunks import PlainRecord
 from lowmem_ckpt.formats.dcp.dtensors import copy_own_part, is_dtensor
+from lowmem_ckpt.formats.dcp.index import PlainRecord
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import Call, as_stored_tensor, substitute
-from lowmem_ckpt.state import optimizer_check
+from lowmem_ckpt.state import optimizer_state
 from lowmem_ckpt.state.handles import Content, Handle, Loading
-from lowmem_ckpt.state.loaders import has_own_loader, load_strictly
 from lowmem_ckpt.state.mismatch import mismatch
-from lowmem_ckpt.state.optimizer_tensors import Reuse, new_tensors, uncast_device, uncast_keys
-from lowmem_ckpt.state.optimizer_undo import Undo, copy_of, tensors_in, with_inner
+from lowmem_ckpt.state.module_check import has_own_loader, load_strictly
+from lowmem_ckpt.state.optimizer_state import Reuse, new_tensors, uncast_device, uncast_keys
 from lowmem_ckpt.state.sharded import new_state
 
 logger = logging.getLogger(__name__)
+
+
+class Undo:
+    """The groups and the state that some optimizers had. A fresh one goes back to none.
+
+    Tensors are not copied, so those that a load has overwritten stay as they then are.
+    """
+
+    def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        # torch's loader replaces both. Through `vars`, since a wrapper's may be properties.
+        self._attributes: list[tuple[torch.optim.Optimizer, dict[str, Any]]] = [
+            (o, {name: vars(o)[name] for name in ("state", "param_groups") if name in vars(o)})
+            for o in optimizers
+        ]
+        # A loader of the user's may write into the old containers instead.
+        states = [found["state"] for _, found in self._attributes if "state" in found]
+        self._states = [(state, copy_of(state)) for state in states]
+
+    def keep_only(self, ids: set[int]) -> None:
+        """Give up the state of each parameter that has a tensor other than those of `ids`."""
+        in_use = {id(vars(optimizer).get("state")) for optimizer, _ in self._attributes}
+        for state, entries in self._states:
+            for owner, entry in list(entries.items()):
+                if not ids.issuperset(map(id, tensors_in(entry))):
+                    del entries[owner]
+            if id(state) not in in_use:
+                state.clear()
+
+    def apply(self) -> None:
+        for state, entries in self._states:
+            state.clear()
+            state.update(entries)
+        for optimizer, attributes in self._attributes:
+            vars(optimizer).update(attributes)
+
+
+def copy_of(state: Any) -> dict[Any, Any]:
+    return {o: copy.copy(entry) if isinstance(entry, dict) else entry for o, entry in state.items()}
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def with_inner(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    """The optimizer, and those that it wraps: as attributes, or in a list or a dict of them."""
+    found = [optimizer]
+    for outer in found:
+        for value in vars(outer).values():
+            items = value.values() if isinstance(value, dict) else value
+            for item in items if isinstance(value, dict | list | tuple) else [value]:
+                if isinstance(item, torch.optim.Optimizer) and item not in found:
+                    found.append(item)
+    return found
 
 
 def restore(
@@ -80,12 +138,12 @@ class _Restore:
             return self._file.load(node)
 
         index = self._file.index
-        if not optimizer_check.is_state_dict(index):
+        if not optimizer_state.is_state_dict(index):
             return substitute(index, replace, {})
         groups = self._file.load(index["param_groups"])
         state_dict = substitute({**index, "param_groups": None}, replace, {})
         state_dict["param_groups"] = groups
-        state_dict["state"] = optimizer_check.without_blanks(state_dict["state"], self._optimizer)
+        state_dict["state"] = optimizer_state.without_blanks(state_dict["state"], self._optimizer)
         return state_dict
 
     def _settle_unless_more_is_to_come(self, optimizer: torch.optim.Optimizer) -> None:
@@ -125,7 +183,7 @@ class _Restore:
 
     def _problems(self) -> Iterator[str]:
         optimizer = self._optimizer
-        check = optimizer_check.StateCheck(self._file, optimizer, self._old_state)
+        check = optimizer_state.StateCheck(self._file, optimizer, self._old_state)
         members = [(p, group) for group in optimizer.param_groups for p in group["params"]]
         for number, (parameter, group) in enumerate(members):
             state = getattr(optimizer, "state", {}).get(parameter, {})

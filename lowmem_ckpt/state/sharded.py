@@ -9,9 +9,9 @@ import torch
 
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.formats.dcp.dtensors import dtensor_class, local_tensor
-from lowmem_ckpt.formats.dcp.private import resharding_hooks
 from lowmem_ckpt.streaming.memory import allocate
 from lowmem_ckpt.streaming.stored import contiguous_stride, is_dense
+from lowmem_ckpt.torch_private import resharding_hooks
 
 
 def is_sharded(obj: object) -> bool:

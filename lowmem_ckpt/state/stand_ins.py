@@ -10,8 +10,8 @@ from lowmem_ckpt import torch_private
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.handles import can_stream_into
+from lowmem_ckpt.state.keys import without_wrappers
 from lowmem_ckpt.state.modules import live_tensors
-from lowmem_ckpt.state.wrappers import without_wrappers
 
 
 @contextlib.contextmanager

@@ -8,12 +8,10 @@ import torch
 
 from lowmem_ckpt.errors import CheckpointMismatchError
 from lowmem_ckpt.formats.tensor_file import TensorFile
-from lowmem_ckpt.state.loaders import has_own_loader
+from lowmem_ckpt.state.keys import advice_on_keys, without_wrappers
 from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint, mismatch
-from lowmem_ckpt.state.module_check import MISSING, UNEXPECTED, all_expected_keys
+from lowmem_ckpt.state.module_check import MISSING, UNEXPECTED, all_expected_keys, has_own_loader
 from lowmem_ckpt.state.modules import problems_of, stream_into
-from lowmem_ckpt.state.prefixes import advice_on_keys
-from lowmem_ckpt.state.wrappers import without_wrappers
 
 _NAME_IN_SKIP = "To load the rest, name these in `skip=`."
 # BatchNorm makes this one up where a file has none.

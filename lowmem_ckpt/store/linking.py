@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.store import manifest
+from lowmem_ckpt.store.checkpoint import PREFIX
 from lowmem_ckpt.store.durable import sync_file
-from lowmem_ckpt.store.listing import PREFIX
 
 T = TypeVar("T")
 

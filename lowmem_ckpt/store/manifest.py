@@ -28,7 +28,7 @@ _CLOCK_TICK_NS = 2_000_000_000
 
 
 @dataclass(frozen=True)
-class Entry:
+class FileInfo:
     size: int
     crc32: int
     # For a zip: where its directory starts, and the checksum from there on. The directory holds
@@ -71,7 +71,9 @@ CAUSES = {
 
 
 def write(
-    folder: Path, known: Mapping[Path, Entry], notes: Mapping[Path, Mapping[str, Any]] | None = None
+    folder: Path,
+    known: Mapping[Path, FileInfo],
+    notes: Mapping[Path, Mapping[str, Any]] | None = None,
 ) -> None:
     """Describe all files below `folder`. Those that are not `known` are read."""
     files = {}
@@ -94,7 +96,7 @@ def _own_crc32(files: object) -> int:
     return zlib_ng.crc32(json.dumps(files).encode())
 
 
-def _describe(path: Path) -> Entry:
+def _describe(path: Path) -> FileInfo:
     before = path.stat()
     mtime_ns = None
     # A hard link is somebody else's file too.
@@ -103,10 +105,10 @@ def _describe(path: Path) -> Entry:
             os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns - _CLOCK_TICK_NS))
             mtime_ns = path.stat().st_mtime_ns
     crc, prefixes = _checksums(path)
-    return Entry(before.st_size, crc, mtime_ns=mtime_ns, prefix_crc32=prefixes or None)
+    return FileInfo(before.st_size, crc, mtime_ns=mtime_ns, prefix_crc32=prefixes or None)
 
 
-def read(folder: str | Path) -> dict[str, Entry] | None:
+def read(folder: str | Path) -> dict[str, FileInfo] | None:
     """Return None if there is no manifest, or none that can be read: the files may be fine."""
     try:
         with open(os.path.join(folder, FILE_NAME), "rb") as file:
@@ -120,7 +122,7 @@ def read(folder: str | Path) -> dict[str, Entry] | None:
         files = content["files"]
         # A flipped digit in here must not condemn a file that is whole.
         if content["crc32"] == _own_crc32(files):
-            return {name: Entry(**entry) for name, entry in files.items()}
+            return {name: FileInfo(**entry) for name, entry in files.items()}
     except (FileNotFoundError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
         pass
     return None
@@ -130,7 +132,7 @@ class NewerFormatError(CheckpointError):
     pass
 
 
-def compare(path: Path, entry: Entry) -> Change:
+def compare(path: Path, entry: FileInfo) -> Change:
     status = path.stat()
     change = _compare(path, status, entry)
     if change is Change.EDITED and _is_still_the_link(status, entry):
@@ -138,7 +140,7 @@ def compare(path: Path, entry: Entry) -> Change:
     return change
 
 
-def _is_still_the_link(status: os.stat_result, entry: Entry) -> bool:
+def _is_still_the_link(status: os.stat_result, entry: FileInfo) -> bool:
     """A file that was put in the place of a link is writable, and has one name."""
     is_same_inode = status.st_ino == entry.link_inode
     is_read_only = not status.st_mode & stat.S_IWUSR
@@ -147,7 +149,7 @@ def _is_still_the_link(status: os.stat_result, entry: Entry) -> bool:
     return is_same_inode and is_read_only
 
 
-def _compare(path: Path, status: os.stat_result, entry: Entry) -> Change:
+def _compare(path: Path, status: os.stat_result, entry: FileInfo) -> Change:
     if status.st_size != entry.size:
         return Change.CUT if is_cut(path, status.st_size, entry) else Change.EDITED
     if entry.directory_offset is not None:
@@ -162,7 +164,7 @@ def _compare(path: Path, status: os.stat_result, entry: Entry) -> Change:
     return Change.DECAYED if status.st_mtime_ns == entry.mtime_ns else Change.EDITED
 
 
-def is_cut(path: Path, size: int, entry: Entry) -> bool:
+def is_cut(path: Path, size: int, entry: FileInfo) -> bool:
     """Whether a file is the start of what was saved. People shorten text, so that is an edit."""
     if not (entry.prefix_crc32 and _FIRST_PREFIX <= size < entry.size):
         return False

@@ -14,8 +14,8 @@ from typing import Any
 
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.store import claims, manifest, meta
+from lowmem_ckpt.store.checkpoint import PREFIX
 from lowmem_ckpt.store.durable import sync_folder, sync_tree, write_file
-from lowmem_ckpt.store.listing import PREFIX
 from lowmem_ckpt.threads import uninterrupted
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Staged:
     @uninterrupted
     def publish(
         self,
-        synced: Mapping[Path, manifest.Entry],
+        synced: Mapping[Path, manifest.FileInfo],
         notes: Mapping[Path, Mapping[str, Any]] | None = None,
         keep_replaced: bool = False,
     ) -> Path:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lowmem_ckpt.store import listing
+from lowmem_ckpt.store import checkpoint
 from lowmem_ckpt.store.damage import DamageLog
 
 # The key of the meta under which an average names its sources.
@@ -44,18 +44,18 @@ class Found:
     @property
     def may_be_whole(self) -> bool:
         """It only looks torn. Under `--test_only`, recipes save without an optimizer on purpose."""
-        return bool(self.files) and set(self.damage.values()) == {listing.TORN}
+        return bool(self.files) and set(self.damage.values()) == {checkpoint.TORN}
 
     def is_still_there(self) -> bool:
         """A trainer may have deleted it since, or saved another under its name."""
-        return self.path.is_dir() and listing.unixtime_of(self.path) == self.meta.get("unixtime")
+        return self.path.is_dir() and checkpoint.unixtime_of(self.path) == self.meta.get("unixtime")
 
 
 def survey(root: Path) -> list[Found]:
     """Return the checkpoints in `root`, the oldest first. No tensor data is read."""
-    names = {name for path in root.glob(f"{listing.PREFIX}*") for name in _recoverables(path)}
-    needs = listing.Needs(required=_essential(names))
-    folders = listing.scan(root, needs, DamageLog())
+    names = {name for path in root.glob(f"{checkpoint.PREFIX}*") for name in _recoverables(path)}
+    needs = checkpoint.Needs(required=_essential(names))
+    folders = checkpoint.scan(root, needs, DamageLog())
     folders.sort(key=lambda folder: folder.meta["unixtime"] if folder.meta else float("-inf"))
     _check_files_without_manifest(folders)
     _acquit_changed_recipes(folders)
@@ -65,15 +65,17 @@ def survey(root: Path) -> list[Found]:
 def survey_one(path: Path) -> Found:
     """Describe one folder of files. It need not have a checkpoint's name, or any meta."""
     absolute = Path(os.path.abspath(path))
-    if absolute.name.startswith(listing.PREFIX):
+    if absolute.name.startswith(checkpoint.PREFIX):
         # Its neighbours tell whether it is torn, but need not be readable.
         with contextlib.suppress(OSError):
             for found in survey(absolute.parent):
                 if found.path == absolute:
                     files = {name: path / file.name for name, file in found.files.items()}
                     return Found(path, found.meta, files, found.damage)
-    folder = listing.read_folder(path, listing.Needs(), DamageLog())
-    folder = folder or listing.Folder(path, None, listing.files_of(path, os.listdir(path)), False)
+    folder = checkpoint.read_folder(path, checkpoint.Needs(), DamageLog())
+    folder = folder or checkpoint.Folder(
+        path, None, checkpoint.files_of(path, os.listdir(path)), False
+    )
     _check_files_without_manifest([folder])
     return Found(path, folder.meta or {}, folder.files, folder.damage)
 
@@ -82,7 +84,7 @@ def record_torn(checkpoints: Iterable[Found]) -> None:
     """A torn checkpoint is known by the files of older ones, so call this before those go."""
     for found in checkpoints:
         for name, cause in found.damage.items():
-            if cause is listing.TORN:
+            if cause is checkpoint.TORN:
                 DamageLog().add(found.path, name, cause)
 
 
@@ -121,10 +123,12 @@ def _recoverables(path: Path) -> list[str]:
         names = os.listdir(path)
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return [name.removesuffix(listing.SUFFIX) for name in names if name.endswith(listing.SUFFIX)]
+    return [
+        name.removesuffix(checkpoint.SUFFIX) for name in names if name.endswith(checkpoint.SUFFIX)
+    ]
 
 
-def _check_files_without_manifest(folders: list[listing.Folder]) -> None:
+def _check_files_without_manifest(folders: list[checkpoint.Folder]) -> None:
     """A user's hook may write nothing, or zeros. SpeechBrain's own and `torch.save` never do."""
     never_empty = set(USUAL_NAMES)
     for folder in folders:
@@ -133,20 +137,20 @@ def _check_files_without_manifest(folders: list[listing.Folder]) -> None:
         for name in folder.files.keys() & never_empty:
             path = folder.files[name]
             if path.name not in folder.described and (
-                cause := listing.visible_damage(str(path), None, never_empty=True)
+                cause := checkpoint.visible_damage(str(path), None, never_empty=True)
             ):
                 folder.damage.setdefault(path.name, cause)
 
 
 def _is_zip(path: Path) -> bool:
     with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
-        return file.read(len(listing.ZIP_START)) == listing.ZIP_START
+        return file.read(len(checkpoint.ZIP_START)) == checkpoint.ZIP_START
     return False
 
 
-def _acquit_changed_recipes(folders: list[listing.Folder]) -> None:
+def _acquit_changed_recipes(folders: list[checkpoint.Folder]) -> None:
     """If saves in a row have the same files, the recipe has dropped what they lack."""
-    sound = [f for f in folders if all(cause is listing.TORN for cause in f.damage.values())]
+    sound = [f for f in folders if all(cause is checkpoint.TORN for cause in f.damage.values())]
     for pair in itertools.pairwise(sound):
         first, second = (_essential(folder.files) for folder in pair)
         if first and first == second:

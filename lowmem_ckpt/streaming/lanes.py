@@ -16,8 +16,7 @@ import torch
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.streaming.memory import ALIGNMENT, allocate, raw_bytes
 from lowmem_ckpt.streaming.options import core_count
-from lowmem_ckpt.streaming.transfers import Link, Transfers
-from lowmem_ckpt.streaming.turns import Turn
+from lowmem_ckpt.streaming.transfers import Link, Transfers, Turn
 from lowmem_ckpt.threads import run_on_threads
 
 B = TypeVar("B")

@@ -1,8 +1,8 @@
-"""The settings of a stream."""
+"""The settings of a stream, and checks of the arguments that users write in YAML."""
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 DEFAULT_BUFFER_SIZE = "32MiB"
@@ -48,3 +48,20 @@ class StreamOptions:
     verify: bool = True
     # Called with the number of bytes read since the last call.
     on_progress: Callable[[int], object] | None = None
+
+
+def as_list(names: str | Iterable[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def require_one_of(name: str, value: object, *choices: object) -> None:
+    # `1 == True`, and a typo should not pass for either.
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        *others, last = (f'"{c}"' if isinstance(c, str) else str(c) for c in choices)
+        raise ValueError(f"{name} must be {', '.join(others)} or {last}, not {value!r}")
+
+
+def read_options(buffer_size: int | str, verify: bool | str) -> tuple[StreamOptions, bool]:
+    """Return the options of a stream, and whether to verify before loading."""
+    require_one_of("verify", verify, True, False, "first")
+    return StreamOptions(parse_size(buffer_size), bool(verify)), verify == "first"

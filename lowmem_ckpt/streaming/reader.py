@@ -1,18 +1,26 @@
 """Fills tensors from one file. Each lane reads a batch, checks it, and delivers it."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import torch
 from zlib_ng import zlib_ng
 
 from lowmem_ckpt.streaming.lanes import Lane, Lanes, device_lanes, host_lanes, run_batches
-from lowmem_ckpt.streaming.memory import ALIGNMENT, allocate, bytes_at
+from lowmem_ckpt.streaming.memory import ALIGNMENT, allocate, bytes_at, raw_bytes
 from lowmem_ckpt.streaming.options import StreamOptions, thread_count
-from lowmem_ckpt.streaming.overlaps import in_waves
-from lowmem_ckpt.streaming.plan import Batch, Copy, Piece, Plan, blocks
+from lowmem_ckpt.streaming.plan import Batch, Copy, Piece, Plan, blocks, in_waves
 from lowmem_ckpt.streaming.source import Inflater, Source
-from lowmem_ckpt.streaming.stored import DamagedRecordError, Record, StoredTensor
+from lowmem_ckpt.streaming.stored import (
+    DamagedRecordError,
+    Record,
+    StoredTensor,
+    contiguous_stride,
+    row_major_blocks,
+    same_layout,
+)
 from lowmem_ckpt.streaming.transfers import Pair, prefer_one_lane
 
 # One read is this long, so that the checksum finds its bytes in the cache. Shorter slices are
@@ -233,3 +241,33 @@ def _verbatim_pair(piece: Piece, lane: Lane) -> Pair:
         shape, stride = (piece.size // itemsize,), (1,)
         target = target.as_strided(shape, stride, target.storage_offset() + piece.start // itemsize)
     return target, lane.view(piece.buffer_offset, stored.dtype, shape, stride)
+
+
+def read_chunks(reader: Reader, stored: StoredTensor, count: int) -> Iterator[torch.Tensor]:
+    """Yield `count` values at a time, and then the rest. Each chunk overwrites the last."""
+    numel, itemsize = stored.numel, stored.dtype.itemsize
+    if not numel:
+        return
+    buffer = allocate((min(count, numel),), (1,), stored.dtype, "cpu")
+    is_in_order = same_layout(stored.shape, stored.stride, contiguous_stride(stored.shape))
+    # A sharded folder stands in for a reader, but its tensors are no runs of a file.
+    if is_in_order and not stored.swapped and isinstance(reader, Reader):
+        start = stored.offset * itemsize
+        for size in reader.sweep(stored.record, start, start + numel * itemsize, raw_bytes(buffer)):
+            yield buffer[: size // itemsize]
+    else:
+        for start in range(0, numel, count):
+            chunk = buffer[: numel - start]
+            reader.fill(_copies(stored, start, chunk))
+            yield chunk
+
+
+def _copies(stored: StoredTensor, start: int, chunk: torch.Tensor) -> Iterator[Copy]:
+    position = 0
+    for block in row_major_blocks(stored.shape, start, start + len(chunk)):
+        shape = tuple(map(len, block))
+        skipped = sum(part.start * step for part, step in zip(block, stored.stride, strict=True))
+        end = position + math.prod(shape)
+        source = replace(stored, shape=shape, offset=stored.offset + skipped)
+        yield source, chunk[position:end].view(shape)
+        position = end

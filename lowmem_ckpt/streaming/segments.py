@@ -1,4 +1,4 @@
-"""Runs of bytes that follow each other, wherever each lies, and their division into batches."""
+"""Data that waits to be written, as runs of bytes, and its division into batches."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,15 +7,77 @@ from dataclasses import dataclass, field
 import torch
 
 from lowmem_ckpt.streaming.lanes import Lane, Lanes, device_lanes, host_lanes
+from lowmem_ckpt.streaming.memory import copy_bytes, raw_bytes, storage_bytes
 from lowmem_ckpt.streaming.options import StreamOptions
-from lowmem_ckpt.streaming.produced import Tap
 from lowmem_ckpt.streaming.stored import contiguous_stride, row_major_blocks
 from lowmem_ckpt.streaming.transfers import prefer_one_lane
+
+# A chunk and its converted copy stay in the cache.
+CHUNK_BYTES = 1024 * 1024
 
 # A batch with this many ends at the next page, since each piece takes memory while it is written.
 _MANY_PIECES = 800
 _PAGE = 4096
 _NOTHING = memoryview(b"")
+
+# A storage is written as it is, and a tensor as its values in row-major order.
+Memory = torch.UntypedStorage | torch.Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Produced:
+    """Stands for a tensor in the state that is written. The same object twice is a tie.
+
+    `chunks()` gives its values in row-major order, as tensors of any shape, dtype and device.
+    Each is used up before the next is asked for, so all may share one buffer.
+    """
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    chunks: Callable[[], Iterable[torch.Tensor]]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Tap:
+    """Draws the bytes of a produced tensor, in portions of any length."""
+
+    def __init__(self, produced: Produced) -> None:
+        self._produced = produced
+        self._chunks: Iterator[torch.Tensor] | None = None
+        self._chunk: torch.Tensor | None = None
+        self._unread = memoryview(b"")
+        self._missing = produced.nbytes
+
+    def read_into(self, view: memoryview) -> None:
+        self._missing -= len(view)
+        while view:
+            if not (self._unread or self._advance()):
+                raise self._wrong_count("fewer")
+            size = min(len(view), len(self._unread))
+            copy_bytes(view[:size], self._unread[:size])
+            view, self._unread = view[size:], self._unread[size:]
+        # Running the producer to its end also lets it finish its checks, and free its buffers.
+        if not self._missing and (self._unread or self._advance()):
+            raise self._wrong_count("more")
+
+    def _advance(self) -> bool:
+        self._chunk, self._unread = None, memoryview(b"")
+        if self._chunks is None:
+            self._chunks = iter(self._produced.chunks())
+        for chunk in self._chunks:
+            if chunk.numel():
+                values = chunk.detach().cpu().resolve_conj().resolve_neg()
+                self._chunk = values.to(self._produced.dtype).contiguous()
+                self._unread = raw_bytes(self._chunk)
+                return True
+        return False
+
+    def _wrong_count(self, word: str) -> ValueError:
+        shape = list(self._produced.shape)
+        return ValueError(f"A tensor of shape {shape} was given {word} values than it holds.")
 
 
 @dataclass(slots=True)
@@ -124,3 +186,37 @@ def _gather(tensor: torch.Tensor, start: int, end: int, lane: Lane, position: in
         else:
             lane.transfers.download(place, values)
         position += math.prod(shape) * itemsize
+
+
+Content = Memory | Produced | bytes | memoryview
+
+
+def is_one_run(tensor: torch.Tensor) -> bool:
+    """Whether its memory is what a file would hold."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def size_of(content: Content) -> int:
+    if isinstance(content, torch.UntypedStorage):
+        return content.nbytes()
+    return len(content) if isinstance(content, bytes) else content.nbytes
+
+
+def segment_of(content: Content) -> Segment:
+    """The caller keeps `content` alive."""
+    size = size_of(content)
+    if not size:
+        return Segment(b"", 0)
+    if isinstance(content, torch.UntypedStorage):
+        if content.device.type == "cpu":
+            return Segment(storage_bytes(content), size)
+        return Segment(torch.empty(0, dtype=torch.uint8, device=content.device).set_(content), size)
+    if isinstance(content, torch.Tensor):
+        if not is_one_run(content):
+            return Segment(content.detach(), size)
+        if content.is_cpu:
+            return Segment(raw_bytes(content), size)
+        return Segment(
+            content.detach().as_strided((content.numel(),), (1,)).view(torch.uint8), size
+        )
+    return Segment(Tap(content) if isinstance(content, Produced) else content, size)

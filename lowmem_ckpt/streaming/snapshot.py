@@ -6,11 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lowmem_ckpt.streaming.contents import Content, Memory, is_one_run, segment_of
 from lowmem_ckpt.streaming.lanes import BUFFER_SIZE, Lane, run_batches
 from lowmem_ckpt.streaming.memory import ALIGNMENT, allocate_unforked, raw_bytes
 from lowmem_ckpt.streaming.options import StreamOptions, thread_count
-from lowmem_ckpt.streaming.segments import Batch, Segment, cut, fetch, lanes_for
+from lowmem_ckpt.streaming.segments import (
+    Batch,
+    Content,
+    Memory,
+    Segment,
+    cut,
+    fetch,
+    is_one_run,
+    lanes_for,
+    segment_of,
+)
 from lowmem_ckpt.streaming.stored import span
 
 

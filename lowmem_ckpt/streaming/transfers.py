@@ -1,10 +1,16 @@
 """Copies between host buffers and tensors on a device, which never allocate there.
 
+Each call into torch lets go of the GIL for a microsecond. Threads that wait for it would trade it
+back and forth, and each trade costs as much as ten calls. So the lanes wait for a turn instead,
+which is given up only for slow work. It also guards all that they share, such as a device that is
+not safe to use from two threads.
+
 torch makes a temporary on the device for a copy between other dtypes or layouts, or with gaps. So
 the device only ever sends or receives a run of its memory as it is, and the host converts.
 """
 
 import contextlib
+import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
@@ -12,7 +18,9 @@ import torch
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.streaming.memory import ALIGNMENT
 from lowmem_ckpt.streaming.stored import is_dense, outermost, same_layout, span
-from lowmem_ckpt.streaming.turns import Turn
+
+# A shorter copy on the host is over before another lane has woken up.
+_SLOW_COPY = 128 * 1024
 
 # A target, and its source.
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -21,6 +29,31 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 _COST_OF_A_TRANSFER = 256 * 1024
 # In a file of transposed tensors of this size, one lane takes about as long as eight.
 _BREAK_EVEN = 6 * 1024 * 1024
+
+
+class Turn:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.given_up = _GivenUp(self.lock)
+
+    def copy(self, target: torch.Tensor, values: torch.Tensor) -> None:
+        """Act as `target.copy_(values)`, on the host."""
+        if target.nbytes < _SLOW_COPY:
+            target.copy_(values)
+        else:
+            with self.given_up:
+                target.copy_(values)
+
+
+class _GivenUp:
+    def __init__(self, lock: threading.Lock) -> None:
+        self._lock = lock
+
+    def __enter__(self) -> None:
+        self._lock.release()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.acquire()
 
 
 class Link:

@@ -1,10 +1,11 @@
-"""Writes segments of bytes, from any device, one after the other.
+"""Sends segments of bytes from any device into a file, a comparison or a hash.
 
 Each lane fetches a batch, checksums it and writes it. Each page of the file is written once, and
 whole: to write to a page again would wait for its writeback, and send it to the disk a second time.
 """
 
 import contextlib
+import hashlib
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,15 +13,27 @@ from dataclasses import replace
 import torch
 from zlib_ng import zlib_ng
 
-from lowmem_ckpt.streaming.lanes import BUFFER_SIZE, Lane, run_batches
+from lowmem_ckpt.streaming.lanes import BUFFER_SIZE, Lane, Lanes, run_batches
 from lowmem_ckpt.streaming.memory import HUGE_PAGE, copy_bytes, has_huge_pages
-from lowmem_ckpt.streaming.options import StreamOptions
-from lowmem_ckpt.streaming.produced import Tap
-from lowmem_ckpt.streaming.segments import Batch, Segment, cut, fetch, lanes_for
+from lowmem_ckpt.streaming.options import StreamOptions, thread_count
+from lowmem_ckpt.streaming.segments import (
+    Batch,
+    Segment,
+    Tap,
+    cut,
+    devices_of,
+    fetch,
+    lanes_for,
+    segment_of,
+)
 from lowmem_ckpt.streaming.sink import Destination
+from lowmem_ckpt.streaming.source import Source
 
 # They mostly wait for the disk, which needs several requests under way, whatever the cores.
 _LANES = 4
+
+# What was read is still in the cache when it is compared.
+_SLICE = 512 * 1024
 
 
 def write_segments(
@@ -85,3 +98,52 @@ def _pack(batch: Batch, views: list[memoryview], space: memoryview) -> memoryvie
             copy_bytes(space[position : position + len(view)], view)
         position += len(view)
     return space[:position]
+
+
+class DiffersError(Exception):
+    pass
+
+
+class Comparer:
+    def __init__(self, source: Source, options: StreamOptions) -> None:
+        self._source = source
+        self._slice = max(4096, min(_SLICE, options.buffer_size // 8 // thread_count()))
+
+    def write(self, views: Sequence[memoryview], offset: int) -> None:
+        found = bytearray()
+        for view in views:
+            for start in range(0, len(view), self._slice):
+                expected = view[start : start + self._slice]
+                if len(found) != len(expected):
+                    found = bytearray(len(expected))
+                count = self._source.read_into([memoryview(found)], offset, len(found))
+                # With a bytearray on the left this is memcmp. Two views are compared item by item.
+                if count < len(found) or found != expected:
+                    raise DiffersError
+                offset += count
+
+    def bypass_cache(self, size: int) -> bool:
+        return False
+
+    def write_direct(self, view: memoryview, offset: int) -> bool:
+        return False
+
+    def start_writeback(self, offset: int, size: int) -> None:
+        pass
+
+
+def hash_each(tensors: Sequence[torch.Tensor], limit: int) -> list[bytes]:
+    """Return the SHA-256 of each, in row-major order. None may have more than `limit` bytes."""
+    digests = [b""] * len(tensors)
+
+    def hash_one(number: int, lane: Lane) -> None:
+        segment = segment_of(tensors[number])
+        (view,) = fetch(Batch(0, [(segment, 0, segment.size)], segment.size), lane)
+        with lane.turn.given_up:
+            lane.wait_for_transfers()
+            digests[number] = hashlib.sha256(view).digest()
+
+    # Hashing is slower than any transfer, so nothing is pinned.
+    lanes = Lanes(thread_count(), limit, limit, devices_of(tensors))
+    run_batches(iter(range(len(tensors))), lanes, hash_one)
+    return digests

@@ -17,9 +17,9 @@ from torch import nn
 
 from lowmem_ckpt import Checkpointer, DamagedCheckpointError, Pretrainer, load_model, torch_recovery
 from lowmem_ckpt.cli.main import main
+from tests.dropin.test_frozen import adapted, skipping, step, tuned
 from tests.formats.test_files import CHANGES
 from tests.formats.test_safetensors import Tied, WithExtraState, flat_lstm, header_end
-from tests.recipe.test_frozen import adapted, skipping, step, tuned
 from tests.sharded import models
 from tests.sharded.ranks import on_ranks
 from tests.support import (

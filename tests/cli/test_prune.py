@@ -9,7 +9,7 @@ import pytest
 from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
 
 from lowmem_ckpt import Checkpointer, CheckpointError
-from lowmem_ckpt.cli import pruning
+from lowmem_ckpt.tools.prune import Plan
 from tests.cli.commands import KINDS, Run, call, contents, cut, fails, flip_weight, last_weight
 from tests.crashes.file_calls import LOOKS, calls_of, intercepted
 from tests.crashes.processes import kill_before
@@ -206,7 +206,7 @@ def test_stripping_on_a_full_disk(tmp_path):
 
 def test_nothing_goes_if_a_trainer_removes_what_was_to_stay(tmp_path, monkeypatch):
     run = Run(tmp_path)
-    monkeypatch.setattr(pruning.Plan, "bytes_freed", lambda _: shutil.rmtree(run.saved[3].path))
+    monkeypatch.setattr(Plan, "bytes_freed", lambda _: shutil.rmtree(run.saved[3].path))
     assert "changed meanwhile" in fails("prune", tmp_path, "--latest", 1, "--apply", status=1)
     assert run.left() == [0, 1, 2]
 

@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from lowmem_ckpt.store import verifying
+from lowmem_ckpt.tools import verify
 from tests.cli.commands import KINDS, Run, call, contents, cut, fails, flip_weight, last_weight
 from tests.support import ROOT, flip_bit, record_start
 
@@ -20,7 +20,7 @@ def findings(path, *options, status=1):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_damaged_file_is_named_and_noted_until_it_is_repaired(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(verifying, "_RANGE", 1000)
+    monkeypatch.setattr(verify, "_RANGE", 1000)
     run = Run(tmp_path / "save", kind)
     backup = run.copy_to(tmp_path / "backup")
     assert "4 of 4 passed" in call("verify", run.folder).out

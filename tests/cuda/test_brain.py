@@ -7,9 +7,9 @@ import speechbrain as sb
 import torch
 from speechbrain.augment.time_domain import FastDropChunk
 
+from tests.brain.runs import Background, Job, Killed, Periodic, Steps, kill, terminate
+from tests.brain.runs import assert_exact_from_everywhere as assert_exact
 from tests.cuda.support import GPU, SECOND_GPU, counted
-from tests.recipe.training.runs import Background, Job, Killed, Periodic, Steps, kill, terminate
-from tests.recipe.training.runs import assert_exact_from_everywhere as assert_exact
 from tests.support import assert_same
 
 IN_VALIDATION = 6  # The first batch of the first epoch's.

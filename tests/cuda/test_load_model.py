@@ -8,9 +8,9 @@ from torch import nn
 
 from lowmem_ckpt import load_model
 from tests.cuda.support import GPU, SECOND_GPU, device_memory, save_as
-from tests.state.test_device_maps import places, saved
-from tests.state.test_hub_models import IDS, empty_like, gpt2, whisper
-from tests.state.test_pretrained import is_all_meta, tied
+from tests.models.test_device_maps import places, saved
+from tests.models.test_hub_models import IDS, empty_like, gpt2, whisper
+from tests.models.test_load_model import is_all_meta, tied
 from tests.support import assert_same, mlp
 
 

@@ -25,7 +25,7 @@ from lowmem_ckpt import (
     Pretrainer,
     average_checkpoints,
 )
-from lowmem_ckpt.formats.safetensors_reader import TORCH_DTYPES
+from lowmem_ckpt.formats.safetensors_file import TORCH_DTYPES
 from tests.support import (
     Buffers,
     assert_same,

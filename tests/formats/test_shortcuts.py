@@ -17,17 +17,10 @@ import torch
 
 from lowmem_ckpt import CheckpointError, DamagedCheckpointError, torch_recovery
 from lowmem_ckpt.cli.main import main
-from lowmem_ckpt.formats import (
-    archive,
-    pickle_machine,
-    plain_pickler,
-    tensor_file,
-    torch_writer,
-    writing,
-)
+from lowmem_ckpt.formats import pickle_machine, tensor_file, torch_writer, writing, zip_reader
 from lowmem_ckpt.formats.tensor_file import TensorFile
-from lowmem_ckpt.formats.torch_pickle import TorchVocabulary
-from lowmem_ckpt.formats.zip_directory import Directory
+from lowmem_ckpt.formats.torch_reader import TorchVocabulary
+from lowmem_ckpt.formats.zip_reader import Directory
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import Record
@@ -79,13 +72,13 @@ def test_plain_state_is_pickled_as_the_standard_pickler_would(tmp_path, monkeypa
     states = [random_state(random.Random(seed), 3 * seed) for seed in range(30)]
     states += [long_containers(), torch.ones(1, requires_grad=True), torch.ones(2**16).view(-1, 1)]
     with monkeypatch.context() as patch:
-        patch.delattr(torch_writer, "_freeze_any")
+        patch.delattr(torch_writer, "_draft_any")
         quick = [written(state, tmp_path / f"quick{n}") for n, state in enumerate(states)]
 
     def refuse(state):
-        raise plain_pickler.NotPlainError
+        raise torch_writer.NotPlainError
 
-    monkeypatch.setattr(plain_pickler, "dump", refuse)
+    monkeypatch.setattr(torch_writer, "dump_plain", refuse)
     for number, state in enumerate(states):
         assert quick[number] == written(state, tmp_path / str(number)), number
         assert_same(torch.load(tmp_path / str(number)), state)
@@ -179,7 +172,7 @@ def test_a_repeated_tensor_follows_the_memo():
 
 def records_of(path, derive):
     with contextlib.closing(Source(path)) as source:
-        records = archive.read_records(source, derive=derive)
+        records = zip_reader.read_records(source, derive=derive)
     return [dataclasses.astuple(record) for record in records.values()]
 
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 import lowmem_ckpt
-from lowmem_ckpt.migrate.moved import MOVED, REMOVED
-from lowmem_ckpt.migrate.names import REPLACED
+from lowmem_ckpt.migrate.names import MOVED, REMOVED, REPLACED
 
 CASES = {
     "whole": """

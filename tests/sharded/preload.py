@@ -10,9 +10,9 @@ for name in (
     "torch.distributed.fsdp",
     "torch.distributed.run",
     "torch.distributed.tensor.parallel",
-    "lowmem_ckpt.formats.dcp.reader",
-    "lowmem_ckpt.formats.dcp.writer",
-    "lowmem_ckpt.recipe.brain",
-    "lowmem_ckpt.recipe.checkpointer",
+    "lowmem_ckpt.formats.dcp.plugin",
+    "lowmem_ckpt.formats.dcp.plugin",
+    "lowmem_ckpt.brain.brain",
+    "lowmem_ckpt.dropin.checkpointer",
 ):
     importlib.import_module(name)

@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from lowmem_ckpt import CheckpointError, DamagedCheckpointError, UnsafeCheckpointError
-from lowmem_ckpt.formats.dcp.flat import FlatState
-from lowmem_ckpt.formats.dcp.writer import write_sharded
+from lowmem_ckpt.formats.dcp.index import FlatState
+from lowmem_ckpt.formats.dcp.plugin import write_sharded
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.streaming.options import StreamOptions
 from tests.sharded.ranks import on_ranks

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from speechbrain.utils.distributed import if_main_process
 
 from lowmem_ckpt import Checkpointer
-from lowmem_ckpt.recipe import ranks
+from lowmem_ckpt.dropin import ranks
 from tests.sharded.agents import own_disk
 from tests.sharded.ranks import on_ranks
 from tests.support import Buffers

@@ -8,10 +8,10 @@ gets the other files of the first checkpoint, so that the recipe's checkpointer 
 import argparse
 from pathlib import Path
 
-from lowmem_ckpt.cli import choosing, output
-from lowmem_ckpt.cli.output import UsageError
-from lowmem_ckpt.errors import damaged
+from lowmem_ckpt.cli import output
+from lowmem_ckpt.errors import UsageError, damaged
 from lowmem_ckpt.store.survey import Found, size_of, survey_one
+from lowmem_ckpt.tools import choosing
 
 EXAMPLE = "lowmem-ckpt average results/save --best 5 --min-key WER --output model.ckpt"
 
@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
     choosing.require_known([*options.only, *options.without], sources[0].files, sources[0].path)
     if both := set(options.only) & set(options.without):
         raise UsageError(f'"{both.pop()}" is in both --only and --without.')
-    from lowmem_ckpt.cli.averaging import average
+    from lowmem_ckpt.tools.average import average
 
     result = average(sources, options.output, options.only, options.without, options.force)
     size = size_of(result.path)

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from lowmem_ckpt.cli.exporting import Request, export
+    from lowmem_ckpt.tools.export import Request, export
 
     request = Request(
         options.checkpoint,

@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from lowmem_ckpt.cli import choosing, output
+from lowmem_ckpt.cli import output
 from lowmem_ckpt.store.survey import Found, size_of
+from lowmem_ckpt.tools import choosing
 
 EXAMPLE = "lowmem-ckpt list results/save --min-key WER"
 

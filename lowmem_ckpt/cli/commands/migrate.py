@@ -13,7 +13,8 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lowmem_ckpt.cli.output import FINDING, OK, UsageError, counted, one_line, print_json
+from lowmem_ckpt.cli.output import FINDING, OK, counted, one_line, print_json
+from lowmem_ckpt.errors import UsageError
 
 if TYPE_CHECKING:
     from lowmem_ckpt.migrate.rewriting import Result
@@ -39,8 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from lowmem_ckpt.migrate.files import is_supported
-    from lowmem_ckpt.migrate.rewriting import migrate
+    from lowmem_ckpt.migrate.rewriting import is_supported, migrate
 
     paths = [Path(name) for name in options.paths]
     for name, path in zip(options.paths, paths, strict=True):

@@ -8,7 +8,9 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-from lowmem_ckpt.cli import choosing, output, pruning
+from lowmem_ckpt.cli import output
+from lowmem_ckpt.errors import UsageError
+from lowmem_ckpt.tools import choosing, prune
 
 EXAMPLE = "lowmem-ckpt prune results/save --best 3 --min-key WER --latest 1 --strip optimizer"
 
@@ -29,13 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     order = choosing.order_for_best(options)
     if not (options.latest or options.best or options.damaged or options.strip):
-        raise output.UsageError("Say what to do: --latest, --best, --damaged or --strip.")
+        raise UsageError("Say what to do: --latest, --best, --damaged or --strip.")
     checkpoints = choosing.checkpoints_in(options.folder)
     known = {name for found in checkpoints for name in found.files}
     choosing.require_known(options.strip, known, options.folder)
-    rules = pruning.Rules(options.latest, options.best, order, options.damaged, options.strip)
+    rules = prune.Rules(options.latest, options.best, order, options.damaged, options.strip)
     with output.progress("Verifying", None) as count:
-        plan = pruning.Plan(checkpoints, rules, None if options.no_verify else count)
+        plan = prune.Plan(checkpoints, rules, None if options.no_verify else count)
     freed = plan.bytes_freed()
     warnings = list(_warnings(plan.steps))
     if options.apply:
@@ -47,11 +49,11 @@ def run(options: argparse.Namespace) -> int:
         _print(plan.steps, freed, options.apply)
     for warning in warnings:
         output.warn(warning)
-    has_damage = any(step.found.damage and step.action != pruning.DELETE for step in plan.steps)
+    has_damage = any(step.found.damage and step.action != prune.DELETE for step in plan.steps)
     return output.FINDING if has_damage else output.OK
 
 
-def _describe(step: pruning.Step) -> dict[str, object]:
+def _describe(step: prune.Step) -> dict[str, object]:
     found = step.found
     return {
         "name": found.path.name,
@@ -63,8 +65,8 @@ def _describe(step: pruning.Step) -> dict[str, object]:
     }
 
 
-def _print(steps: list[pruning.Step], freed: int, is_applied: bool) -> None:
-    def why(step: pruning.Step) -> str:
+def _print(steps: list[prune.Step], freed: int, is_applied: bool) -> None:
+    def why(step: prune.Step) -> str:
         parts = [f"loses {', '.join(part.name for part in step.parts)}"] if step.parts else []
         return "; ".join([*step.reasons, *parts])
 
@@ -73,7 +75,7 @@ def _print(steps: list[pruning.Step], freed: int, is_applied: bool) -> None:
         for step in steps
     )
     actions = [step.action for step in steps]
-    deleted, stripped = actions.count(pruning.DELETE), actions.count(pruning.STRIP)
+    deleted, stripped = actions.count(prune.DELETE), actions.count(prune.STRIP)
     summary = f"{deleted:,} deleted, {stripped:,} stripped, {output.size_text(freed)} freed"
     if not (deleted or stripped):
         print("\nThere is nothing to remove.")
@@ -85,9 +87,9 @@ def _print(steps: list[pruning.Step], freed: int, is_applied: bool) -> None:
         print("To load a stripped checkpoint, name the other recoverables in `only=`.")
 
 
-def _warnings(steps: list[pruning.Step]) -> Iterator[str]:
+def _warnings(steps: list[prune.Step]) -> Iterator[str]:
     sound = [step for step in steps if not step.found.damage]
-    if all(step.action == pruning.DELETE for step in steps):
+    if all(step.action == prune.DELETE for step in steps):
         yield "No checkpoint is left after this, so the recipe would start from scratch."
-    elif sound and sound[-1].action == pruning.DELETE:
+    elif sound and sound[-1].action == prune.DELETE:
         yield f"{sound[-1].found.path.name} is the one that a resume takes. --latest 1 keeps it."

@@ -10,8 +10,8 @@ import signal
 import subprocess
 import sys
 
-from lowmem_ckpt.cli.output import UsageError
 from lowmem_ckpt.cli.startup import sitecustomize
+from lowmem_ckpt.errors import UsageError
 
 EXAMPLE = "lowmem-ckpt run train.py hparams.yaml --device=cpu"
 

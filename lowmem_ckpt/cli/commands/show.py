@@ -7,8 +7,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from lowmem_ckpt.cli import choosing, output
+from lowmem_ckpt.cli import output
+from lowmem_ckpt.errors import UsageError
 from lowmem_ckpt.store.survey import Found, survey_one
+from lowmem_ckpt.tools import choosing
 
 EXAMPLE = "lowmem-ckpt show results/save/CKPT+best --only model"
 
@@ -23,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     found = _find(options.path)
     choosing.require_known(options.only, found.files, options.path)
-    from lowmem_ckpt.cli.describing import describe
+    from lowmem_ckpt.tools.show import describe
 
     parts = describe(found, options.only or sorted(found.files))
     for part in parts if options.summary else ():
@@ -44,7 +46,7 @@ def _find(path: Path) -> Found:
     if choosing.is_one_checkpoint(path):
         return survey_one(path)
     latest = choosing.checkpoints_in(path)[-1]
-    raise output.UsageError(f"{path} holds checkpoints. Name one, such as {latest.path}.")
+    raise UsageError(f"{path} holds checkpoints. Name one, such as {latest.path}.")
 
 
 def _print(found: Found, parts: list[dict[str, Any]]) -> None:

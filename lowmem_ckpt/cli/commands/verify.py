@@ -8,9 +8,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from lowmem_ckpt.cli import choosing, output
-from lowmem_ckpt.store import manifest, verifying
+from lowmem_ckpt.cli import output
+from lowmem_ckpt.store import manifest
 from lowmem_ckpt.store.survey import Found, size_of, survey_one
+from lowmem_ckpt.tools import choosing, verify
 
 EXAMPLE = "lowmem-ckpt verify results/save"
 
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     targets = [target for path in options.paths for target in _targets(path)]
     with output.progress("Verifying", sum(size_of(path) for path, _ in targets)) as count:
-        verifier = verifying.Verifier(count)
+        verifier = verify.Verifier(count)
         results = [_verify(verifier, *target, options.read_only) for target in targets]
     reports = list(filter(None, results))
     passed = sum(report["ok"] for report in reports)
@@ -52,7 +53,7 @@ def _targets(path: Path) -> list[tuple[Path, Found | None]]:
 
 
 def _verify(
-    verifier: verifying.Verifier, path: Path, found: Found | None, is_read_only: bool
+    verifier: verify.Verifier, path: Path, found: Found | None, is_read_only: bool
 ) -> dict[str, Any] | None:
     folder = path if found else path.parent
     verdicts = (
@@ -62,7 +63,7 @@ def _verify(
         output.warn(f"{path} was deleted or replaced while it was read.")
         return None
     if not is_read_only:
-        verifying.record(folder, verdicts)
+        verify.record(folder, verdicts)
     files = [
         {"path": folder / name, "status": verdict.status.value, "cause": verdict.cause}
         for name, verdict in verdicts.items()

@@ -1,5 +1,4 @@
 """Folders of `torch.distributed.checkpoint` (DCP), which hold sharded state.
 
-Importing DCP takes seconds. Only `reader`, `writer` and `private` may do so, and the rest of the
-package imports the first two when it needs them.
+Importing DCP takes seconds. Only `plugin` does so, and is itself imported only when it is needed.
 """

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from lowmem_ckpt import torch_private
 from lowmem_ckpt.errors import CheckpointError, Path
 from lowmem_ckpt.formats import limits
-from lowmem_ckpt.formats.dcp import private
 from lowmem_ckpt.streaming.plan import Copy
 from lowmem_ckpt.streaming.stored import StoredTensor
 
@@ -52,7 +52,7 @@ def local_part(tensor: Any) -> tuple[tuple[int, ...], torch.Tensor] | None:
     local = local_tensor(tensor)
     if not local.numel() or tensor.device_mesh.get_coordinate() is None:
         return None
-    corner, sizes = private.shard_box(tensor)
+    corner, sizes = torch_private.shard_box(tensor)
     if sizes != local.shape:
         raise misplaced(tensor, local.shape, sizes)
     return corner, local

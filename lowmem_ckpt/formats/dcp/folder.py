@@ -1,25 +1,103 @@
 """A DCP folder, read in one process as if it were one file of whole tensors."""
 
+import contextlib
 import dataclasses
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from zlib_ng import zlib_ng
 
-from lowmem_ckpt.errors import DamagedCheckpointError
-from lowmem_ckpt.formats.dcp import index, layout, metadata
-from lowmem_ckpt.formats.dcp.chunks import ChunkedTensor, ChunkRead, Contents, Part, parts_of
+from lowmem_ckpt.errors import (
+    DamagedCheckpointError,
+    UnsafeCheckpointError,
+    damaged,
+    finding_of,
+    replaced,
+    unsafe,
+)
+from lowmem_ckpt.formats import kinds
+from lowmem_ckpt.formats.dcp import index, metadata
 from lowmem_ckpt.formats.dcp.dtensors import box_of
-from lowmem_ckpt.formats.dcp.files import Files
+from lowmem_ckpt.formats.dcp.index import ChunkedTensor, ChunkRead, Contents, Part, parts_of
 from lowmem_ckpt.streaming.memory import allocate
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.plan import Copy
 from lowmem_ckpt.streaming.reader import Reader
 from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import DamagedRecordError, Record, StoredTensor
+
+# A process may open 1,024 files by default, and there is one for each rank and recoverable.
+_MAX_OPEN = 32
+# With fewer files than this, every rank opens all of them before it reads any.
+FEW_FILES = _MAX_OPEN
+
+
+class Files:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._identity = self._identify()
+        self._sources: dict[str, Source] = {}
+        self._sizes: Mapping[str, int] = {}
+
+    def close(self) -> None:
+        while self._sources:
+            self._sources.popitem()[1].close()
+
+    def expect(self, sizes: Mapping[str, int], names: Sequence[str]) -> None:
+        """Set the least size of each file. If they are few, open and check `names` at once.
+
+        They then stay readable if the checkpoint is deleted. Of many, each rank opens only its own.
+        """
+        self._sizes = sizes
+        if len(sizes) < FEW_FILES:
+            for name in names:
+                with self.reading(name):
+                    pass
+
+    @contextlib.contextmanager
+    def reading(self, name: str) -> Iterator[Source]:
+        """Errors inside name this file, unless they name another already."""
+        path = self.folder / name
+        source = self._open(name)
+        try:
+            if source.size < self._sizes.get(name, 0):
+                raise DamagedCheckpointError("it is cut short")
+            yield source
+        except DamagedRecordError as error:
+            raise damaged(path, f"the data of {error.record.name!r} {error.cause}") from None
+        except DamagedCheckpointError as error:
+            if finding_of(error):
+                raise
+            raise damaged(path, error) from None
+        except UnsafeCheckpointError as error:
+            if str(error).startswith(str(self.folder)):
+                raise
+            raise unsafe(path, error) from None
+
+    def _open(self, name: str) -> Source:
+        if name in self._sources:
+            return self._sources[name]
+        if name in ("", os.curdir, os.pardir) or {"/", "\\", ":", "\0"} & set(name):
+            raise unsafe(self.folder, f"it names {name[:200]!a}, which is no file inside it.")
+        if len(self._sources) > _MAX_OPEN:
+            self._sources.popitem()[1].close()
+        with contextlib.suppress(FileNotFoundError):
+            self._sources[name] = Source(self.folder / name)
+        if self._identify() != self._identity:
+            raise replaced(self.folder)
+        if name not in self._sources:
+            # The folder's own time changes when the file is put back, which lifts the finding.
+            raise damaged(self.folder, f"its file {name!a} is missing")
+        return self._sources[name]
+
+    def _identify(self) -> int | None:
+        try:
+            return self.folder.stat().st_ino
+        except FileNotFoundError:
+            return None
 
 
 class ShardedFolder:
@@ -54,7 +132,7 @@ class ShardedFolder:
                 with self._files.reading(self._contents.homes[stored.record]) as source:
                     Reader(source, self._options).fill([(stored, target)])
         if parts:
-            from lowmem_ckpt.formats.dcp.reader import read_parts
+            from lowmem_ckpt.formats.dcp.plugin import read_parts
 
             read_parts(parts, self._read_chunks)
 
@@ -82,14 +160,14 @@ class ShardedFolder:
 
     def _read_contents(self) -> Contents:
         files, stamp = self._files, None
-        if (files.folder / layout.INDEX).exists():
-            with files.reading(layout.INDEX) as source:
+        if (files.folder / kinds.SHARD_INDEX).exists():
+            with files.reading(kinds.SHARD_INDEX) as source:
                 contents, stamp = index.read(source, self._options)
             # `cp folder/* elsewhere` leaves it behind, and only plain DCP needs it.
-            if not (files.folder / layout.METADATA).exists():
-                del contents.file_sizes[layout.METADATA]
+            if not (files.folder / kinds.DCP_METADATA).exists():
+                del contents.file_sizes[kinds.DCP_METADATA]
                 return contents
-        with files.reading(layout.METADATA) as source:
+        with files.reading(kinds.DCP_METADATA) as source:
             if stamp and (source.size, _tail_crc(source)) == (stamp.size, stamp.tail_crc32):
                 return contents
             fields = metadata.parse(source)

@@ -1,19 +1,22 @@
 """Reads the `.metadata` of plain DCP, a pickle, without importing or calling anything in it."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError, UnsafeCheckpointError
-from lowmem_ckpt.formats import limits, pickle_machine, torch_layouts, tree
-from lowmem_ckpt.formats.dcp.chunks import ChunkedTensor, Contents
-from lowmem_ckpt.formats.dcp.files import Files, Window
+from lowmem_ckpt.formats import limits, pickle_machine, torch_reader, tree
+from lowmem_ckpt.formats.dcp.index import ChunkedTensor, Contents
 from lowmem_ckpt.formats.pickle_machine import expect
 from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import StoredTensor
+
+if TYPE_CHECKING:
+    from lowmem_ckpt.formats.dcp.folder import Files
 
 _DCP = "torch.distributed.checkpoint"
 # All that DCP itself puts there. None of them is made: each stays a `Call` of its name.
@@ -82,7 +85,7 @@ def save_id(fields: dict[str, Any]) -> object:
     return state.get("save_id") if type(state) is dict else None
 
 
-def read(fields: dict[str, Any], files: Files, verify: bool) -> Contents:
+def read(fields: dict[str, Any], files: "Files", verify: bool) -> Contents:
     try:
         return _Reading(fields, files, verify).contents()
     except _MALFORMED as error:
@@ -90,7 +93,7 @@ def read(fields: dict[str, Any], files: Files, verify: bool) -> Contents:
 
 
 class _Reading:
-    def __init__(self, fields: dict[str, Any], files: Files, verify: bool) -> None:
+    def __init__(self, fields: dict[str, Any], files: "Files", verify: bool) -> None:
         self._fields, self._files, self._verify = fields, files, verify
         self._contents = Contents({}, [])
         self._numbers: dict[str, int] = {}
@@ -153,7 +156,7 @@ class _Reading:
 def _read_item(key: str, source: Source, offset: int, length: int, verify: bool) -> Any:
     """Each item is a small file from `torch.save` of its own."""
     try:
-        found = torch_layouts.read_contents(Window(source, offset, length), verify)
+        found = torch_reader.read_contents(Window(source, offset, length), verify)
     except DamagedCheckpointError as error:
         raise DamagedCheckpointError(f"the item for {key!r} cannot be read: {error}") from None
     for record in found.records:
@@ -205,3 +208,18 @@ def _with_numbered_state(index: Any) -> Any:
         numbers = {str(number): number for group in groups for number in group.get("params", ())}
         index["state"] = {numbers.get(k, k): v for k, v in index.get("state", {}).items()}
     return index
+
+
+class Window(Source):
+    """A range of an open file, as a file of its own."""
+
+    def __init__(self, source: Source, start: int, size: int) -> None:
+        self.path = source.path
+        self.size = max(0, min(size, source.size - start))
+        self._source, self._start = source, start
+
+    def read_into(self, views: Sequence[memoryview], offset: int, size: int) -> int:
+        return self._source.read_into(views, self._start + offset, size)
+
+    def prefetch(self, offset: int, size: int) -> None:
+        pass

@@ -1,0 +1,152 @@
+"""The drop-in `average_checkpoints`."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from speechbrain.utils import checkpoints
+from speechbrain.utils.checkpoints import Checkpoint
+
+from lowmem_ckpt import background
+from lowmem_ckpt.cleanup import collector_paused
+from lowmem_ckpt.dropin import hooks, steps
+from lowmem_ckpt.dropin.ranks import guarded
+from lowmem_ckpt.dropin.steps import was_edited
+from lowmem_ckpt.errors import CheckpointError
+from lowmem_ckpt.formats.tensor_file import TensorFile
+from lowmem_ckpt.state import frozen
+from lowmem_ckpt.store import damage, manifest
+from lowmem_ckpt.store.checkpoint import SUFFIX
+from lowmem_ckpt.streaming.options import StreamOptions
+from lowmem_ckpt.tools.means import average_loaded, load_average, require_same_base
+
+_TORCH_LOAD = torch.load
+_SPEECHBRAIN_AVERAGER = checkpoints.average_state_dicts
+
+
+@guarded
+def average_checkpoints(
+    checkpoint_list: Iterable[Checkpoint],
+    recoverable_name: str,
+    parameter_loader: Callable[..., Any] = _TORCH_LOAD,
+    averager: Callable[[Iterator[Any]], Any] = _SPEECHBRAIN_AVERAGER,
+    device: Any = hooks.NO_DEVICE,
+) -> Any:
+    """Return the mean of one recoverable's state over some checkpoints, on the CPU.
+
+    With the default loader and averager, this needs its result and at most 64 MiB, for any number
+    of checkpoints. Each tensor keeps its dtype. Other values are those of the first checkpoint.
+
+    Arguments
+    ---------
+    parameter_loader : function
+        Takes a path and, if it accepts that, `map_location="cpu"`. Returns a state.
+    averager : function
+        Takes an iterator over the states, and returns the result.
+    device
+        From SpeechBrain 0.5. It is ignored, with a warning.
+
+    Example
+    -------
+    >>> model = torch.nn.Linear(1, 1, bias=False)
+    >>> checkpointer = checkpoints.Checkpointer(getfixture("tmp_path"), {"model": model})
+    >>> for value in (1.0, 2.0, 6.0):
+    ...     model.weight.data[:] = value
+    ...     _ = checkpointer.save_checkpoint()
+    >>> average_checkpoints(checkpointer.find_checkpoints(), "model")["weight"]
+    tensor([[3.]])
+    """
+    hooks.warn_of_device(device, "average_checkpoints")
+    background.wait()
+    chosen = list(checkpoint_list)
+    paths = [_file_of(checkpoint, recoverable_name) for checkpoint in chosen]
+    is_default_loader = parameter_loader in (_TORCH_LOAD, torch.load)
+    is_default_averager = averager is _SPEECHBRAIN_AVERAGER
+    if is_default_averager and not paths:
+        raise ValueError("No state dicts to average.")
+
+    def average(files: list[Path]) -> tuple[Any, frozen.Fingerprints]:
+        for path in files:
+            refuse_changed_link(path)
+        if is_default_loader and is_default_averager:
+            with collector_paused():
+                result = load_average(files, rename_old_keys)
+            return result, frozen.left_out(result)
+        states = _States(files, _load if is_default_loader else _onto_cpu(parameter_loader))
+        result = average_loaded(states, files) if is_default_averager else averager(states)
+        return result, states.left_out
+
+    with damage.recording([Path(c.path) for c in chosen if getattr(c, "path", None)]):
+        result, absent = average(paths)
+        if not (absent and isinstance(result, dict)):
+            return result
+        if rests := rests_of(paths):
+            result.update(average(rests)[0])
+    return frozen.completed(result, absent)
+
+
+def rests_of(paths: list[Path]) -> list[Path]:
+    """The files with the buffers of an `AdaptedModel`, if all checkpoints have one."""
+    rests = list(map(steps.rest_of, paths))
+    return rests if all(rest.exists() for rest in rests) else []
+
+
+def refuse_changed_link(path: Any) -> None:
+    """Such a file passes its own checksums. Only the manifest shows that it was written to."""
+    # A path that the user has put into a `Checkpoint` may mean anything to the user's loader.
+    if isinstance(path, Path) and path.is_file():
+        entry = (manifest.read(path.parent) or {}).get(path.name)
+        if entry and entry.link_inode:
+            was_edited(path, entry)
+
+
+class _States(Iterator[Any]):
+    """Loads one state after another, and keeps none."""
+
+    def __init__(self, paths: list[Path], load: Callable[[Path], Any]) -> None:
+        self._paths = paths
+        self._remaining = enumerate(paths)
+        self._load = load
+        self.left_out: frozen.Fingerprints = {}
+
+    def __next__(self) -> Any:
+        number, path = next(self._remaining)
+        state = rename_old_keys(self._load(path))
+        if number == 0:
+            self.left_out = frozen.left_out(state)
+        require_same_base(self.left_out, frozen.left_out(state), self._paths[0], path)
+        return state
+
+
+def _file_of(checkpoint: Checkpoint, name: str) -> Any:
+    if name not in checkpoint.paramfiles:
+        raise CheckpointError(
+            f"{checkpoint.path} has no {name}{SUFFIX} to average. Its recoverables are "
+            f"{sorted(checkpoint.paramfiles)}."
+        )
+    return checkpoint.paramfiles[name]
+
+
+def _load(path: Path) -> Any:
+    with contextlib.closing(TensorFile(path, StreamOptions())) as file:
+        return file.load(file.index)
+
+
+def _onto_cpu(loader: Callable[..., Any]) -> Callable[[Path], Any]:
+    # SpeechBrain documents a loader of one argument, and passes two.
+    try:
+        inspect.signature(loader).bind("path", map_location="cpu")
+    except TypeError:
+        return loader
+    except ValueError:
+        pass  # It has no signature.
+    return lambda path: loader(path, map_location="cpu")
+
+
+def rename_old_keys(state: Any) -> Any:
+    if isinstance(state, dict) and all(isinstance(key, str) for key in state):
+        return checkpoints.hook_on_loading_state_dict_checkpoint(state)
+    return state

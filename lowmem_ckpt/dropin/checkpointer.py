@@ -1,0 +1,438 @@
+"""The drop-in `Checkpointer`."""
+
+import functools
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from speechbrain.utils import checkpoints
+from speechbrain.utils.checkpoints import Checkpoint, ckpt_recency
+from speechbrain.utils.distributed import if_main_process, is_local_rank_zero
+
+from lowmem_ckpt import background, cleanup, interrupts
+from lowmem_ckpt.dropin import hooks, nodes, resume, sharded
+from lowmem_ckpt.dropin.contents import BaseWeights
+from lowmem_ckpt.dropin.hooks import Recoverable
+from lowmem_ckpt.dropin.load import Loader
+from lowmem_ckpt.dropin.ranks import are_several, guarded, together
+from lowmem_ckpt.dropin.restore import reporting_changes
+from lowmem_ckpt.dropin.save import Save, SaveOptions, is_streamed
+from lowmem_ckpt.formats.writing import FORMATS
+from lowmem_ckpt.store import publishing
+from lowmem_ckpt.store.checkpoint import Folder
+from lowmem_ckpt.store.damage import DamageLog
+from lowmem_ckpt.store.retention import Order, choose_to_delete, rank
+from lowmem_ckpt.streaming.options import (
+    DEFAULT_BUFFER_SIZE,
+    StreamOptions,
+    as_list,
+    read_options,
+    require_one_of,
+)
+
+logger = logging.getLogger(__name__)
+
+ImportanceKey = Callable[[Checkpoint], Any]
+Predicate = Callable[[Checkpoint], bool]
+
+
+def _describe_deleted(paths: list[Path]) -> str | None:
+    gone = [str(path) for path in paths if not os.path.lexists(path)]
+    return f"Deleted: {', '.join(gone)}." if gone else None
+
+
+def _delete(paths: list[Path], verbosity: int) -> None:
+    for path in paths:
+        publishing.delete(path)
+        logger.log(verbosity, "Deleted checkpoint in %s", path)
+
+
+class Checkpointer(checkpoints.Checkpointer):
+    """SpeechBrain's checkpointer, with saves that survive a crash and loads that work in place.
+
+    A save or a load needs `buffer_size` and a small constant on the host, and nothing else but
+    the state that a fresh optimizer lacks. The first five arguments are SpeechBrain's.
+
+    Arguments
+    ---------
+    buffer_size : int or str
+        Host memory for data between a file and a tensor: bytes, or like "32MiB".
+    verify : True, False or "first"
+        True checks bytes as they are read. "first" reads twice, so that a bad checksum is found
+        before anything changes. False skips checksums.
+    format : "torch" or "safetensors"
+        Of the files of modules and optimizers. Loads read both.
+    background : bool
+        Return from a save once it has a copy of the state on the host, and write meanwhile.
+    frozen : "copy", "link" or "skip"
+        "link" shares files that have not changed with the previous checkpoint. "skip" stores a
+        fingerprint in the place of each frozen parameter.
+
+    Example
+    -------
+    >>> import torch
+    >>> model = torch.nn.Linear(2, 2)
+    >>> checkpointer = Checkpointer(getfixture("tmp_path"), {"model": model})
+    >>> saved, weight = checkpointer.save_checkpoint(), model.weight.tolist()
+    >>> model.reset_parameters()
+    >>> checkpointer.recover_if_possible() == saved, model.weight.tolist() == weight
+    (True, True)
+    """
+
+    # Defaults, since `install()` also converts instances that exist already.
+    _stream_options = StreamOptions()
+    _verify_first = False
+    _save_options = SaveOptions()
+    # The saves inside `save_and_keep_only`, which must not be published before it has chosen.
+    _held_saves: list[Save] | None = None
+    # `recover_if_possible` calls methods that subclasses override, so it cannot pass these:
+    # what it will load, and then its choice with what its failed loads have changed.
+    _choosing_for: Loader | None = None
+    _recovery: tuple[Checkpoint, list[str]] | None = None
+
+    def __init__(
+        self,
+        checkpoints_dir: str | os.PathLike[str],
+        recoverables: Mapping[str, Any] | None = None,
+        custom_load_hooks: Mapping[str, Callable[..., object]] | None = None,
+        custom_save_hooks: Mapping[str, Callable[..., object]] | None = None,
+        allow_partial_load: bool = False,
+        *,
+        buffer_size: int | str = DEFAULT_BUFFER_SIZE,
+        verify: bool | Literal["first"] = True,
+        format: Literal["torch", "safetensors"] = "torch",
+        background: bool = False,
+        frozen: Literal["copy", "link", "skip"] = "copy",
+    ) -> None:
+        self._stream_options, self._verify_first = read_options(buffer_size, verify)
+        require_one_of("format", format, *FORMATS)
+        require_one_of("background", background, True, False)
+        require_one_of("frozen", frozen, "copy", "link", "skip")
+        base = BaseWeights() if frozen == "skip" else None
+        self._save_options = SaveOptions(format, background, frozen == "link", base)
+        if (base or format != "torch") and checkpoints.Checkpointer is not Checkpointer:
+            option = 'frozen="skip"' if format == "torch" else f'format="{format}"'
+            warnings.warn(
+                f"SpeechBrain's own averaging and inference cannot use checkpoints with {option}. "
+                "Call `lowmem_ckpt.install()` first, or start with `lowmem-ckpt run`.",
+                stacklevel=2,
+            )
+        super().__init__(
+            checkpoints_dir, recoverables, custom_load_hooks, custom_save_hooks, allow_partial_load
+        )
+        self._check_options()
+
+    @functools.wraps(checkpoints.Checkpointer.add_recoverable)
+    def add_recoverable(self, *args: Any, **kwargs: Any) -> None:
+        super().add_recoverable(*args, **kwargs)
+        self._check_options()
+
+    @functools.cached_property
+    def _damage_log(self) -> DamageLog:
+        return DamageLog()
+
+    @functools.cached_property
+    def _reported_damage(self) -> set[Path]:
+        return set()
+
+    @guarded
+    def save_checkpoint(
+        self,
+        meta: Mapping[str, Any] = {},
+        end_of_epoch: bool = True,
+        name: str | None = None,
+        verbosity: int = logging.INFO,
+    ) -> Checkpoint | None:
+        """Save all recoverables. Return the checkpoint, or None on other ranks than the main.
+
+        When this returns, the checkpoint is on disk, unless `background` is set. When it raises,
+        nothing has changed.
+        """
+        self._check_options()
+        recoverables = list(map(self._describe, self.recoverables))
+        save = Save(recoverables, self._save_options, self._stream_options)
+        try:
+            save.run(Path(self.checkpoints_dir), name, meta, end_of_epoch)
+            if checkpoint := save.checkpoint:
+                kind = "end-of-epoch" if end_of_epoch else "intra-epoch"
+                message = "Saved an %s checkpoint in %s"
+                save.then(lambda: logger.log(verbosity, message, kind, checkpoint.path))
+        finally:
+            if self._held_saves is None:
+                save.release()
+            else:
+                self._held_saves.append(save)
+        return checkpoint
+
+    @guarded
+    def wait(self) -> None:
+        """Return once a save in the background is on disk, or raise its error."""
+        background.wait()
+
+    @guarded
+    def save_and_keep_only(
+        self,
+        meta: Mapping[str, Any] = {},
+        end_of_epoch: bool = True,
+        name: str | None = None,
+        num_to_keep: int = 1,
+        keep_recent: bool = True,
+        importance_keys: Iterable[ImportanceKey] = [],
+        max_keys: Iterable[str] = [],
+        min_keys: Iterable[str] = [],
+        ckpt_predicate: Predicate | None = None,
+        verbosity: int = logging.INFO,
+    ) -> None:
+        """Save a checkpoint, then delete all but the `num_to_keep` best by each key."""
+        held: list[Save] = []
+
+        def release() -> None:
+            for save in held:
+                save.release()
+
+        interrupts.end_if_interrupted(lambda: [save.see_through() for save in held])
+        with cleanup.setting(self, "_held_saves", held), cleanup.always(release):
+            self.save_checkpoint(
+                meta=meta, end_of_epoch=end_of_epoch, name=name, verbosity=verbosity
+            )
+            self.delete_checkpoints(
+                num_to_keep=num_to_keep,
+                min_keys=min_keys,
+                max_keys=max_keys,
+                importance_keys=[*importance_keys, *([ckpt_recency] if keep_recent else [])],
+                ckpt_predicate=ckpt_predicate,
+                verbosity=verbosity,
+            )
+
+    @guarded
+    def delete_checkpoints(
+        self,
+        *,
+        num_to_keep: int = 1,
+        min_keys: Iterable[str] | None = None,
+        max_keys: Iterable[str] | None = None,
+        importance_keys: Iterable[ImportanceKey] = [ckpt_recency],
+        ckpt_predicate: Predicate | None = None,
+        verbosity: int = logging.INFO,
+    ) -> None:
+        """Delete all but the `num_to_keep` best by each key. Damaged ones stay, and don't count."""
+        if num_to_keep < 0:
+            raise ValueError(f"num_to_keep must be 0 or more, not {num_to_keep}")
+        queries: list[dict[str, Any]] = [
+            *({"min_key": key} for key in as_list(min_keys)),
+            *({"max_key": key} for key in as_list(max_keys)),
+            *({"importance_key": key} for key in importance_keys),
+        ]
+        loader = self._loader()
+        wanted = {r.name for r in loader.recoverables if not r.is_optional}
+
+        def choose() -> None:
+            if not if_main_process():
+                return
+            rankings = [self.find_checkpoints(ckpt_predicate=ckpt_predicate, **q) for q in queries]
+            doomed = choose_to_delete(rankings, num_to_keep, lambda c: wanted <= set(c.paramfiles))
+            if doomed:
+                loader.record_torn(Path(self.checkpoints_dir))
+            paths = publishing.spare_link_targets([checkpoint.path for checkpoint in doomed])
+            interrupts.report_if_interrupted(functools.partial(_describe_deleted, paths))
+            # Keys and predicates have run now, on this thread. Only the deleting waits.
+            if save := self._unpublished():
+                save.supersedes.update(paths)
+                save.then(functools.partial(_delete, [p.absolute() for p in paths], verbosity))
+            else:
+                deleted.extend((c.path.name, c.meta["unixtime"]) for c in doomed if c.path in paths)
+                _delete(paths, verbosity)
+
+        deleted: list[tuple[str, float]] = []
+        # Another rank may still be loading what is about to go.
+        together(self._wait_unless_held)
+        together(choose)
+        nodes.delete_copies(Path(self.checkpoints_dir), deleted)
+
+    def list_checkpoints(self) -> list[Checkpoint]:
+        """List the checkpoints that are not known to be damaged."""
+        self._wait_unless_held()
+        whole = []
+        for folder in (self._choosing_for or self._loader()).scan(Path(self.checkpoints_dir)):
+            if not folder.damage:
+                whole.append(as_checkpoint(folder))
+            elif folder.path not in self._reported_damage:
+                self._reported_damage.add(folder.path)
+                for name, cause in folder.damage.items():
+                    logger.warning("%s is not listed: %s is damaged: %s.", folder.path, name, cause)
+        if (save := self._unpublished()) and save.checkpoint:
+            whole = [c for c in whole if c.path != save.checkpoint.path] + [save.checkpoint]
+            return [checkpoint for checkpoint in whole if checkpoint.path not in save.supersedes]
+        return whole
+
+    def find_checkpoints(
+        self,
+        importance_key: ImportanceKey | None = None,
+        max_key: str | None = None,
+        min_key: str | None = None,
+        ckpt_predicate: Predicate | None = None,
+        max_num_checkpoints: int | None = None,
+    ) -> list[Checkpoint]:
+        """List the checkpoints from best to worst, by default the latest first. NaN is worst."""
+        order = order_of(importance_key, max_key, min_key)
+        return best_first(self.list_checkpoints(), order, ckpt_predicate)[:max_num_checkpoints]
+
+    @guarded
+    def recover_if_possible(
+        self,
+        importance_key: ImportanceKey | None = None,
+        max_key: str | None = None,
+        min_key: str | None = None,
+        ckpt_predicate: Predicate | None = None,
+        device: Any = hooks.NO_DEVICE,
+        *,
+        only: str | Iterable[str] | None = None,
+    ) -> Checkpoint | None:
+        """Load the best checkpoint, by default the latest, and return it. Return None if none.
+
+        A damaged one is skipped with a warning. If all are damaged, this raises.
+        `only` names the recoverables to load. The others are not touched and need no file.
+        """
+        hooks.warn_of_device(device, "recover_if_possible")
+        loader = self._begin_load(only)
+        # Ranks may have different recoverables, and must still choose alike.
+        loader.ignores_others = only is not None or not are_several()
+        order = order_of(importance_key, max_key, min_key)
+
+        def choose(failed: set[Path]) -> tuple[Checkpoint | None, dict[Path, str]]:
+            def is_wanted(checkpoint: Checkpoint) -> bool:
+                return checkpoint.path not in failed and (ckpt_predicate or bool)(checkpoint)
+
+            folders = loader.scan(Path(self.checkpoints_dir))
+            with cleanup.setting(self, "_choosing_for", loader):
+                # A subclass may have its own idea of the best.
+                chosen = self.find_checkpoint(importance_key, max_key, min_key, is_wanted)
+            return chosen, relevant_damage(folders, order, ckpt_predicate)
+
+        def load(chosen: Checkpoint) -> None:
+            with cleanup.setting(self, "_recovery", (chosen, loader.changed)):
+                # A subclass's `load_checkpoint` may not know `only`.
+                self.load_checkpoint(chosen, **({} if only is None else {"only": loader.names}))
+
+        with reporting_changes(loader.changed), sharded.agreeing(loader.recoverables):
+            checkpoint = resume.recover(loader, choose, load)
+        if checkpoint is None:
+            logger.info("There is no checkpoint to load yet.")
+        return checkpoint
+
+    @guarded
+    def load_checkpoint(
+        self,
+        checkpoint: Checkpoint,
+        device: Any = hooks.NO_DEVICE,
+        *,
+        only: str | Iterable[str] | None = None,
+    ) -> None:
+        """Load `checkpoint` into all recoverables, or into those that `only` names."""
+        hooks.warn_of_device(device, "load_checkpoint")
+        loader = self._begin_load(only)
+        logger.info("Loading a checkpoint from %s", checkpoint.path)
+        if self._recovery and self._recovery[0] is checkpoint:
+            loader.changed = self._recovery[1]
+            loader.load(checkpoint, checkpoint.meta["unixtime"])
+        else:
+            with reporting_changes(loader.changed):
+                sharded.load_together(loader, checkpoint)
+
+    def _unpublished(self) -> Save | None:
+        return next((save for save in self._held_saves or () if save.is_held), None)
+
+    def _wait_unless_held(self) -> None:
+        if not self._unpublished():
+            background.wait()
+
+    def _check_options(self) -> None:
+        # Again and again, since a module may be sharded after it was added.
+        streamed = filter(is_streamed, map(self._describe, self.recoverables))
+        self._save_options.check_for({r.name: r.obj for r in streamed})
+
+    def _begin_load(self, only: str | Iterable[str] | None) -> Loader:
+        self._check_options()
+        background.wait()
+        if (base := self._save_options.base) and (if_main_process() or is_local_rank_zero()):
+            for recoverable in filter(is_streamed, map(self._describe, self.recoverables)):
+                base.note(recoverable.obj)
+        return self._loader(only)
+
+    def _loader(self, only: str | Iterable[str] | None = None) -> Loader:
+        wanted = list(self.recoverables) if only is None else as_list(only)
+        if unknown := [name for name in wanted if name not in self.recoverables]:
+            raise ValueError(
+                f"only= names {unknown}, but the recoverables are {list(self.recoverables)}"
+            )
+        return Loader(
+            [name for name in self.recoverables if name in wanted],
+            self._describe,
+            self.allow_partial_load,
+            self._stream_options,
+            self._verify_first,
+            self._damage_log,
+        )
+
+    def _describe(self, name: str) -> Recoverable:
+        # Anew for each call, since users change all of these dicts directly.
+        obj, default = self.recoverables[name], checkpoints.get_default_hook
+        return Recoverable(
+            name,
+            obj,
+            self.custom_load_hooks.get(name, default(obj, checkpoints.DEFAULT_LOAD_HOOKS)),
+            self.custom_save_hooks.get(name, default(obj, checkpoints.DEFAULT_SAVE_HOOKS)),
+            is_optional="dataloader" in str(name) or bool(self.optional_recoverables.get(name)),
+        )
+
+
+def as_checkpoint(folder: Folder) -> Checkpoint:
+    return Checkpoint(folder.path, folder.meta, folder.files)
+
+
+def order_of(
+    importance_key: ImportanceKey | None, max_key: str | None, min_key: str | None
+) -> Order:
+    if importance_key and (max_key or min_key):
+        raise ValueError("Give only one of importance_key, max_key and min_key.")
+    # Recipes do pass both keys.
+    if max_key:
+        return Order(max_key)
+    if min_key:
+        return Order(min_key, lowest_first=True)
+    return Order(importance_key or ckpt_recency)
+
+
+def best_first(
+    listed: Sequence[Checkpoint], order: Order, predicate: Predicate | None
+) -> list[Checkpoint]:
+    _warn_of_unknown_key(listed, order)
+    # The predicate may rely on the key.
+    return rank(filter(predicate, filter(order.applies_to, listed)), order)
+
+
+def _warn_of_unknown_key(listed: Sequence[Checkpoint], order: Order) -> None:
+    if listed and not any(map(order.applies_to, listed)):
+        known = sorted({str(key) for checkpoint in listed for key in checkpoint.meta})
+        warnings.warn(
+            f"No checkpoint in {listed[0].path.parent} has {order.by!r} in its meta, so that key "
+            f"selects none. The keys that exist are {known}.",
+            stacklevel=4,
+        )
+
+
+def relevant_damage(
+    folders: Sequence[Folder], order: Order, predicate: Predicate | None
+) -> dict[Path, str]:
+    """Return the cause for each damaged file of a checkpoint that might have been chosen."""
+    causes = {}
+    for folder in (folder for folder in folders if folder.damage):
+        checkpoint = as_checkpoint(folder)
+        if folder.meta is None or (
+            order.applies_to(checkpoint) and (predicate or bool)(checkpoint)
+        ):
+            causes.update({folder.path / name: cause for name, cause in folder.damage.items()})
+    return causes

@@ -1,0 +1,244 @@
+"""How one recoverable is checked and loaded, where a hook reads the file itself.
+
+SpeechBrain's schedulers call `torch.load` without `map_location`, so one loss that was still on
+the GPU would keep their files from loading anywhere else, and make every rank open a context on
+rank 0's GPU.
+"""
+
+import codecs
+import contextlib
+import copy
+import functools
+import os
+import pickle
+import re
+import secrets
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from lowmem_ckpt import cleanup
+from lowmem_ckpt.dropin import hooks
+from lowmem_ckpt.dropin.steps import Step
+from lowmem_ckpt.errors import CheckpointError, damaged, replaced, unsafe
+from lowmem_ckpt.formats import torch_reader
+from lowmem_ckpt.formats.tensor_file import TensorFile, verify_if_zip
+from lowmem_ckpt.formats.torch_reader import untrusted
+from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint
+from lowmem_ckpt.store.checkpoint import unixtime_of
+from lowmem_ckpt.streaming.options import StreamOptions
+from lowmem_ckpt.streaming.source import Source
+from lowmem_ckpt.threads import uninterrupted
+
+_ALIGNER = "speechbrain.alignment.aligner"
+_COPY_SIZE = 1024 * 1024
+# What a parser raises for content that it cannot make sense of.
+_PARSE_ERRORS = (
+    EOFError, LookupError, SyntaxError, TypeError, ValueError,
+    pickle.UnpicklingError, yaml.YAMLError,
+)  # fmt: skip
+# The hooks of these read a few lines and set attributes, so they can be tried on a copy.
+_SIMPLE_HOOKS = {
+    "speechbrain.core",
+    "speechbrain.dataio.dataloader",
+    "speechbrain.utils.epoch_loop",
+}
+
+_active = ContextVar("absent_devices_go_to_cpu", default=False)
+# torch asks in order of priority, and its own start at 10. Ties cannot be sorted, so be odd.
+_PRIORITY = -7_451
+_registered: list[bool] = []
+
+
+def is_speechbrains(hook: object) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("speechbrain.")
+
+
+class UserHookStep(Step):
+    """A hook that may do anything, with a file of any format, or a folder."""
+
+    is_users = True
+    source: Source | None = None
+
+    def open(self, options: StreamOptions) -> None:
+        if os.path.isfile(self.path):
+            # Held open, since a trainer may delete the checkpoint before the hook's turn.
+            self.source = Source(self.path)
+            self._unixtime = unixtime_of(Path(self.path).parent)
+        super().open(options)
+
+    def verify(self) -> None:
+        if self.source and self.options.verify:
+            verify_if_zip(self.source, self.options)
+
+    def load(self) -> None:
+        self.has_changed = True
+        with self._readable_path() as path:
+            self._call(self.obj, path)
+
+    def close(self) -> None:
+        if self.source:
+            self.source.close()
+
+    def _call(self, obj: Any, path: Any) -> None:
+        end_of_epoch = self.request.end_of_epoch
+        arguments = (obj, path) if end_of_epoch is None else (obj, path, end_of_epoch)
+        try:
+            with absent_devices_go_to_cpu():
+                hooks.without_device(self.request.hook, len(arguments))(*arguments)
+        except CheckpointError:
+            raise
+        except Exception as error:
+            if explained := self._explain(error):
+                raise explained from error
+            raise
+
+    def _explain(self, error: Exception) -> CheckpointError | None:
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        if refused and isinstance(error, pickle.UnpicklingError):
+            return unsafe(self.path, untrusted(refused[1]))
+        is_torch_file = self.source and torch_reader.is_torch_file(self.source)
+        if self.is_edited and not is_torch_file and isinstance(error, _PARSE_ERRORS):
+            return self._unreadable(error)
+        return None
+
+    def _unreadable(self, error: Exception) -> CheckpointError:
+        return damaged(self.path, f'"{self.name}" cannot read it ({error!r})', self.is_edited)
+
+    @contextlib.contextmanager
+    def _readable_path(self) -> Iterator[Any]:
+        source, folder = self.source, Path(self.path).parent
+        if source is None:
+            yield self.path
+        elif unixtime_of(folder) == self._unixtime:
+            yield self.path
+            if unixtime_of(folder) not in (self._unixtime, None):
+                raise replaced(folder)
+        else:
+            blocks = (source.read(at, _COPY_SIZE) for at in range(0, source.size, _COPY_SIZE))
+            with _temporary_file(source.path.name, blocks) as path:
+                yield path
+
+
+class SpeechBrainHookStep(UserHookStep):
+    """One of SpeechBrain's hooks. It touches only its own object."""
+
+    is_users = False
+    _is_torch_file = False
+    # The content as the hook expects it, where an editor has left it otherwise.
+    _tidy_text: bytes | None = None
+
+    def open(self, options: StreamOptions) -> None:
+        super().open(options)
+        if self.source is None:
+            return
+        if self.source.size == 0:
+            raise damaged(self.path, "it is empty")
+        self._is_torch_file = torch_reader.is_torch_file(self.source)
+        if not self._is_torch_file:
+            self._tidy_text = _tidy(self.source, self._is_simple())
+        elif self._is_indexed():
+            TensorFile(self.path, options).close()
+
+    def check(self) -> None:
+        if self._is_simple():
+            with self._readable_path() as path, warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self._call(copy.copy(self.obj), path)
+
+    def _is_simple(self) -> bool:
+        return self.request.hook.__module__ in _SIMPLE_HOOKS
+
+    def _is_indexed(self) -> bool:
+        # The aligner keeps a tensor for each utterance of a corpus, which is beyond our limits.
+        return self._is_torch_file and self.request.hook.__module__ != _ALIGNER
+
+    def _call(self, obj: Any, path: Any) -> None:
+        is_indexed = self._is_indexed()
+        with torch_reader.allowed_in_torch_load() if is_indexed else contextlib.nullcontext():
+            super()._call(obj, path)
+
+    def _explain(self, error: Exception) -> CheckpointError | None:
+        if is_torch_complaint(error):
+            return as_mismatch(self.path, self.name, error)
+        explained = super()._explain(error)
+        if explained or not isinstance(error, _PARSE_ERRORS):
+            return explained
+        is_as_saved = self._is_torch_file or (self.request.entry and self.options.verify)
+        return self.rejected(error) if is_as_saved else self._unreadable(error)
+
+    def _readable_path(self) -> Any:
+        if self._tidy_text is None:
+            return super()._readable_path()
+        return _temporary_file(Path(self.path).name, [self._tidy_text])
+
+
+def _tidy(source: Source, is_simple: bool) -> bytes | None:
+    """Undo a byte-order mark, and a line end after the `None` of a loader without a position."""
+    start = source.read(0, 8)
+    if is_simple and start.rstrip() == b"None" and len(start) > len(b"None"):
+        return b"None"
+    if start.startswith(codecs.BOM_UTF8):
+        encoding = "utf-8-sig"
+    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        return None
+    try:
+        text = source.read(0, source.size).decode(encoding)
+    except UnicodeError as error:
+        raise damaged(source.path, f"it is not valid text ({error})") from None
+    return (text.rstrip() if is_simple else text).encode()
+
+
+@contextlib.contextmanager
+def _temporary_file(name: str, blocks: Iterable[bytes | bytearray]) -> Iterator[Path]:
+    folder = Path(tempfile.gettempdir(), f"lowmem_ckpt-{secrets.token_hex(8)}")
+    with cleanup.always(lambda: shutil.rmtree(folder, ignore_errors=True)):
+        folder.mkdir(mode=0o700)
+        with open(folder / name, "wb") as file:
+            file.writelines(blocks)
+        yield folder / name
+
+
+@contextlib.contextmanager
+def absent_devices_go_to_cpu() -> Iterator[None]:
+    if not _registered:
+        _register()
+    with cleanup.always(functools.partial(_active.set, _active.get())):
+        _active.set(True)
+        yield
+
+
+@uninterrupted
+def _register() -> None:
+    # There is no way to unregister, so outside the context the entry declines everything.
+    torch.serialization.register_package(_PRIORITY, lambda storage: None, _restore)
+    _registered.append(True)
+
+
+def _restore(storage: Any, location: str) -> Any:
+    if not _active.get() or location == "cpu":
+        return None
+    if _is_another_ranks_gpu(location):
+        return storage.cuda()
+    try:
+        torch.empty(0, device=location)
+    except (AssertionError, ImportError, RuntimeError):
+        return storage
+    return None
+
+
+def _is_another_ranks_gpu(location: str) -> bool:
+    """Whether this process has chosen a GPU for itself, and has nothing on that one."""
+    if not torch.cuda.is_initialized() or torch.cuda.current_device() == 0:
+        return False
+    is_present = location in (f"cuda:{index}" for index in range(torch.cuda.device_count()))
+    return is_present and not torch.cuda.memory_reserved(location)

@@ -1,0 +1,1 @@
+"""`load_model`: the files of a model, and the placement of its weights on devices."""

@@ -1,0 +1,256 @@
+"""Any number of files that are read in turn, again and again, with few of them open.
+
+That takes 8 bytes for each, where an index takes a kilobyte, and parsing it again a lot of time.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import sys
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from lowmem_ckpt.errors import CheckpointError, Path, damaged, replaced
+from lowmem_ckpt.formats import torch_reader, zip_reader
+from lowmem_ckpt.formats.kinds import is_sharded_folder
+from lowmem_ckpt.formats.safetensors_header import START_SIZE, is_surely_safetensors
+from lowmem_ckpt.formats.tensor_file import TensorFile
+from lowmem_ckpt.formats.tree import Place, as_stored_tensor, leaves
+from lowmem_ckpt.streaming.options import StreamOptions
+from lowmem_ckpt.streaming.plan import Copy
+from lowmem_ckpt.streaming.reader import Reader
+from lowmem_ckpt.streaming.source import Source
+from lowmem_ckpt.streaming.stored import DamagedRecordError, Record, StoredTensor
+
+_MAX_OPEN = 64
+# An index takes about a kilobyte for each tensor.
+_MAX_INDEXED_TENSORS = 4_000
+_MAX_OUTLINED_TENSORS = 500_000
+_ROWS_PER_TENSOR = 16
+
+
+class Pattern:
+    """The dtypes and layouts of one file's tensors."""
+
+    def __init__(self, tensors: Mapping[Place, StoredTensor]) -> None:
+        self._tensors = tensors
+        self._numbers = {place: number for number, place in enumerate(tensors)}
+
+    def starts_in(self, other: Mapping[Place, StoredTensor]) -> "array[int] | None":
+        """Return None unless the other file's tensors are plain bytes in the same layouts."""
+        starts = array("q")
+        for place, ours in self._tensors.items():
+            theirs = other[place]
+            is_plain = not theirs.swapped and theirs.record.deflated_size is None
+            if not (is_plain and (theirs.dtype, theirs.stride) == (ours.dtype, ours.stride)):
+                return None
+            starts.append(theirs.record.offset + theirs.offset * theirs.dtype.itemsize)
+        return starts
+
+    def tensor_at(self, place: Place, starts: "array[int]") -> StoredTensor:
+        like = self._tensors[place]
+        size = like.span * like.dtype.itemsize
+        record = Record(like.record.name, starts[self._numbers[place]], size)
+        return StoredTensor(record, like.dtype, like.shape, like.stride)
+
+
+class Outlined:
+    """Reads as a `TensorFile` does, from a file that has passed its checksums already."""
+
+    def __init__(
+        self, path: Path, pattern: Pattern, starts: "array[int]", options: StreamOptions
+    ) -> None:
+        self._pattern, self._starts = pattern, starts
+        self._source = Source(path)
+        self._reader = Reader(self._source, options)
+
+    def close(self) -> None:
+        self._source.close()
+
+    def tensor_at(self, place: Place) -> StoredTensor:
+        return self._pattern.tensor_at(place, self._starts)
+
+    def read_run(self, stored: StoredTensor, skipped: int, view: memoryview) -> bool:
+        start = stored.record.offset + skipped * stored.dtype.itemsize
+        if self._source.read_into([view], start, len(view)) < len(view):
+            raise damaged(self._source.path, "it is cut short")
+        return True
+
+    def fill(self, copies: Iterable[Copy]) -> None:
+        try:
+            self._reader.fill(copies)
+        except DamagedRecordError as error:
+            raise damaged(self._source.path, error) from None
+
+
+@dataclass
+class Opened:
+    file: TensorFile
+    index: Any
+    tensors: dict[Place, StoredTensor]
+
+
+class Readable(NamedTuple):
+    file: TensorFile | Outlined
+    tensor_at: Callable[[Place], StoredTensor]
+
+
+class OpenFiles:
+    """Keeps the first and as many more open as is cheap, and opens the others for each visit.
+
+    `prepare` is applied to each index. Every file has passed its checksums when `finish` returns.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        options: StreamOptions,
+        prepare: Callable[[Any], Any],
+        on_first_visit: Callable[[int, Opened], None],
+    ) -> None:
+        self.paths = paths
+        self._options = options
+        self._prepare = prepare
+        self._on_first_visit: Callable[[int, Opened], None] | None = on_first_visit
+        self._kept: dict[int, Opened] = {}
+        self._identities: dict[int, tuple[int, ...]] = {}
+        self._verified: set[int] = set()
+        self._descriptors_left = _spare_descriptors()
+        self._tensors_left = _MAX_INDEXED_TENSORS
+        self._starts: dict[int, array[int]] = {}
+
+    @functools.cached_property
+    def _pattern(self) -> Pattern:
+        return Pattern(self._kept[0].tensors)
+
+    @contextlib.contextmanager
+    def read(self, number: int) -> Iterator[Readable]:
+        """Visit a file for its data alone. The first file must have been visited."""
+        if number in self._starts:
+            with self._unchanged(number) as stack:
+                starts = self._starts[number]
+                file = Outlined(self.paths[number], self._pattern, starts, self._options)
+                stack.callback(file.close)
+            with contextlib.closing(file):
+                yield Readable(file, file.tensor_at)
+            return
+        with self.visit(number) as opened:
+            yield Readable(opened.file, opened.tensors.__getitem__)
+        has_room = (len(self._starts) + 1) * len(opened.tensors) <= _MAX_OUTLINED_TENSORS
+        if has_room and number not in self._kept and opened.file.format != "dcp":
+            found = self._pattern.starts_in(opened.tensors)
+            if found is not None:
+                self._starts[number] = found
+
+    @contextlib.contextmanager
+    def visit(self, number: int, reads_data: bool = True) -> Iterator[Opened]:
+        opened = self._kept.get(number) or self._open(number)
+        if number in self._kept:
+            yield opened
+            return
+        with contextlib.closing(opened.file):
+            yield opened
+            if reads_data:
+                # What has been checked is forgotten with the file, so check the rest now.
+                opened.file.verify()
+                self._verified.add(number)
+
+    def finish(self) -> None:
+        for number in range(len(self.paths)):
+            if number not in self._verified:
+                with self.visit(number) as opened:
+                    opened.file.verify()
+
+    def close(self) -> None:
+        self._on_first_visit = None  # It may refer to the owner of this object.
+        while self._kept:
+            self._kept.popitem()[1].file.close()
+
+    @contextlib.contextmanager
+    def _unchanged(self, number: int) -> Iterator[contextlib.ExitStack]:
+        """Raise unless the block opens the file of the first visit. The stack is for that case."""
+        path, is_first_visit = self.paths[number], number not in self._identities
+        with contextlib.ExitStack() as on_error:
+            try:
+                identity = self._identities.setdefault(number, _identity(path))
+                yield on_error
+                if _identity(path) != identity:
+                    raise replaced(path)
+            except FileNotFoundError:
+                if is_first_visit:
+                    raise
+                raise replaced(path) from None
+            on_error.pop_all()
+
+    def _open(self, number: int) -> Opened:
+        path = self.paths[number]
+        verify = self._options.verify and number not in self._verified
+        is_first_visit = number not in self._identities
+        with self._unchanged(number) as stack:
+            file = TensorFile(path, dataclasses.replace(self._options, verify=verify))
+            stack.callback(file.close)
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(file.close)
+            index = self._prepare(file.index)
+            opened = Opened(file, index, stored_tensors(index))
+            if is_first_visit and self._on_first_visit:
+                self._on_first_visit(number, opened)
+            on_error.pop_all()
+        # A sharded folder has a descriptor, and a row of each tensor's index, for each rank.
+        files = len(os.listdir(path)) if file.format == "dcp" else 1
+        cost = len(opened.tensors) * (1 + files // _ROWS_PER_TENSOR)
+        if number == 0 or (files <= self._descriptors_left and cost <= self._tensors_left):
+            self._kept[number] = opened
+            self._descriptors_left -= files
+            self._tensors_left -= cost
+        return opened
+
+
+def stored_tensors(index: Any) -> dict[Place, StoredTensor]:
+    found = ((place, as_stored_tensor(leaf)) for place, leaf in leaves(index))
+    return {place: stored for place, stored in found if stored}
+
+
+def holds_tensors(path: Path) -> bool:
+    """Whether a file that any hook may have written is one for `TensorFile`."""
+    if not os.path.isfile(path):
+        return is_sharded_folder(path)
+    with contextlib.closing(Source(path)) as source:
+        return (
+            is_surely_safetensors(source.read(0, START_SIZE))
+            or torch_reader.is_old_format(source)
+            or torch_reader.starts_with_index(source)
+            or _was_zipped_again(source)
+        )
+
+
+def _was_zipped_again(source: Source) -> bool:
+    """Then the index need not come first. NumPy's and TorchScript's zips are of other kinds."""
+    try:
+        names = zip_reader.read_records(source) if torch_reader.is_zip(source) else ()
+    except CheckpointError:
+        return False
+    last_parts = {name.rpartition("/")[2] for name in names}
+    return "data.pkl" in last_parts and "constants.pkl" not in last_parts
+
+
+def _identity(path: Path) -> tuple[int, ...]:
+    status = os.stat(path)
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _spare_descriptors() -> int:
+    """Take a quarter of what the process has left, at most."""
+    if sys.platform == "win32":
+        return _MAX_OPEN
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit == resource.RLIM_INFINITY:
+        return _MAX_OPEN
+    with contextlib.suppress(OSError):
+        limit -= len(os.listdir("/dev/fd"))
+    return max(1, min(_MAX_OPEN, limit // 4))
