@@ -23,8 +23,8 @@ if TYPE_CHECKING:
         mark_as_transfer,
         register_checkpoint_hooks,
     )
+    from lowmem_ckpt.dropin.load import torch_recovery
     from lowmem_ckpt.dropin.pretrainer import Pretrainer, torch_parameter_transfer
-    from lowmem_ckpt.dropin.restore import torch_recovery
     from lowmem_ckpt.dropin.save import torch_save
     from lowmem_ckpt.models.load import load_model
     from lowmem_ckpt.models.placement import plan_placement
@@ -68,7 +68,7 @@ _MODULES = {
     "plan_placement": "models.placement",
     "register_checkpoint_hooks": "dropin.hooks",
     "torch_parameter_transfer": "dropin.pretrainer",
-    "torch_recovery": "dropin.restore",
+    "torch_recovery": "dropin.load",
     "torch_save": "dropin.save",
 }
 

@@ -1,11 +1,31 @@
 """The errors that this package raises. Every layer may import this module."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+AnyPath = str | os.PathLike[str]
+E = TypeVar("E", bound="CheckpointError")
+
+
+@dataclass(frozen=True)
+class Damage:
+    path: Path
+    cause: str
+    # If not, the object may be the one at fault, and only another checkpoint can tell.
+    is_certain: bool = True
 
 
 class CheckpointError(RuntimeError):
     """A checkpoint could not be loaded, or another rank could not save it."""
+
+    # None for any other error, and while a parser's error does not yet name its file.
+    damage: Damage | None = None
+    # The message, without what `conclude` has added.
+    problem: str | None = None
 
 
 class DamagedCheckpointError(CheckpointError):
@@ -19,39 +39,11 @@ class CheckpointMismatchError(CheckpointError):
 class UnsafeCheckpointError(CheckpointError):
     """Loading a file would run code that is not trusted, or pass a limit of the parser."""
 
-
-Path = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Finding:
-    path: Path
-    cause: str
-    # If not, the object may be the one at fault, and only another checkpoint can tell.
-    is_certain: bool
+    path: AnyPath | None = None
 
 
-def damaged(path: Path, cause: object, is_certain: bool = True) -> DamagedCheckpointError:
-    error = DamagedCheckpointError(
-        f"{path} is damaged: {cause}. Restore it from a copy, or load another checkpoint."
-    )
-    vars(error)["_finding"] = Finding(path, str(cause), is_certain)
-    return error
-
-
-def finding_of(error: BaseException) -> Finding | None:
-    """Return what `damaged` was given."""
-    return vars(error).get("_finding")
-
-
-def unsafe(path: Path, cause: object) -> UnsafeCheckpointError:
-    return UnsafeCheckpointError(f"{path} was refused: {cause}")
-
-
-def replaced(folder: Path) -> CheckpointError:
-    return CheckpointError(
-        f"{folder} was deleted or replaced by another process. Find a checkpoint again."
-    )
+class UnusableError(CheckpointError):
+    """A file is neither damaged nor unsafe, but cannot be turned into tensors."""
 
 
 class UnwritableError(ValueError):
@@ -59,4 +51,53 @@ class UnwritableError(ValueError):
 
 
 class UsageError(Exception):
-    """The command line asks for something that cannot be done."""
+    """A command is asked for something that cannot be done."""
+
+
+def damaged(path: AnyPath, cause: object, is_certain: bool = True) -> DamagedCheckpointError:
+    error = DamagedCheckpointError(
+        f"{path} is damaged: {cause}. Restore it from a copy, or load another checkpoint."
+    )
+    error.damage = Damage(Path(path), str(cause), is_certain)
+    return error
+
+
+def unsafe(path: AnyPath, cause: object) -> UnsafeCheckpointError:
+    error = UnsafeCheckpointError(f"{path} was refused: {cause}")
+    error.path = path
+    return error
+
+
+def replaced(folder: AnyPath) -> CheckpointError:
+    return CheckpointError(
+        f"{folder} was deleted or replaced by another process. Find a checkpoint again."
+    )
+
+
+def conclude(error: E, outcome: str) -> E:
+    """End a message by saying what has changed. An outer call knows more, and says it anew."""
+    error.problem = error.problem or str(error)
+    error.args = (f"{error.problem}\n{outcome}",)
+    return error
+
+
+@contextlib.contextmanager
+def naming(path: AnyPath) -> Iterator[None]:
+    """Make the errors of a parser name this file, unless they name another already."""
+    try:
+        yield
+    except DamagedCheckpointError as error:
+        if error.damage:
+            raise
+        raise damaged(path, error) from None
+    except UnsafeCheckpointError as error:
+        if error.path:
+            raise
+        raise unsafe(path, error) from None
+    except UnusableError as error:
+        raise CheckpointError(f"{path} cannot be loaded: {error}.") from None
+
+
+def printable(text: str) -> str:
+    """Keys and names come from files, and must not reach a terminal as control codes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -30,7 +30,7 @@ LAYERS = [
     "background",
     "threads",
     "cleanup",
-    "syncing",
+    "text_files",
     "errors",
 ]
 SOURCES = sorted((ROOT / "lowmem_ckpt").rglob("*.py"))
@@ -55,12 +55,75 @@ def test_imports_point_down_the_layers():
             assert package != "speechbrain" or layer in ("brain", "dropin"), path
 
 
+# Functions by their full names, and methods that only a path has.
+FILE_FUNCTIONS = re.compile(
+    r"(io\.|codecs\.)?open|io\.FileIO|(shutil|tempfile|fcntl|filecmp|glob)\.\w+|zipfile\.ZipFile"
+    r"|torch\.(load|from_file)|np\.(load|save\w*|fromfile|memmap)"
+    r"|os\.(open|[lf]?stat|listdir|scandir|walk|access|m(k|ake)dirs?|rmdir|unlink|remove|renames?"
+    r"|replace|(sym|read)?link|utime|ch(mod|own)|f?(data)?sync|f?truncate|p(read|write)v?|posix_\w+)"
+    r"|os\.path\.(l?exists|is(file|dir|link)|getsize|get.time|realpath|samefile)"
+)
+PATH_METHODS = re.compile(
+    r"exists|is_(file|dir|symlink)|l?stat|iterdir|r?glob|resolve|mkdir|rmdir|unlink|touch|chmod"
+    r"|(read|write)_(text|bytes)|readlink|(sym|hard)link_to|samefile"
+)
+
+
+def file_system_calls(source):
+    tree = ast.parse(source)
+    imported = {
+        alias.asname or alias.name: f"{node.module}.{alias.name}"
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ImportFrom)
+        for alias in node.names
+    }
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        # A function may also be handed on, as to `map`.
+        for node in (call.func, *(a for a in call.args if isinstance(a, ast.Attribute))):
+            name = ast.unparse(node)
+            owner, _, method = name.rpartition(".")
+            is_path = owner not in ("", "storage", "os", "os.path")
+            # Our own `open` methods take options, and a path's takes nothing or a mode.
+            opens = method == "open" and all(isinstance(a, ast.Constant) for a in call.args)
+            if FILE_FUNCTIONS.fullmatch(imported.get(name, name)) or (
+                is_path and (opens or PATH_METHODS.fullmatch(method))
+            ):
+                yield name
+
+
+def test_only_the_storage_layer_calls_the_file_system():
+    found = {
+        path.relative_to(ROOT).as_posix(): calls
+        for path in SOURCES
+        # `migrate` edits source files, and no checkpoints.
+        if path.relative_to(ROOT).parts[1] not in ("storage", "migrate")
+        and (calls := list(file_system_calls(path.read_text(encoding="utf-8"))))
+    }
+    assert found == {}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "open(path)",
+        "path.open('rb')",
+        "os.listdir(path)",
+        "(folder / name).exists()",
+        "filter(Path.is_file, paths)",
+        "from os.path import isdir; isdir(path)",
+        "shutil.rmtree(path)",
+    ],
+)
+def test_a_file_system_call_would_be_caught(line):
+    assert list(file_system_calls(line))
+
+
 def test_importing_is_light_and_patches_nothing():
     run_python(
         "-c",
         """if True:
         import sys, lowmem_ckpt
-        from lowmem_ckpt.store import checkpoint, publishing, retention
+        from lowmem_ckpt.store import checkpoint, health, publishing, retention
         assert not {"torch", "speechbrain"} & set(sys.modules)
         import speechbrain.utils.checkpoints as plain
         # These register hooks of their own.

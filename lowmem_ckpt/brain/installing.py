@@ -16,8 +16,8 @@ from lowmem_ckpt.brain.brain import Brain
 from lowmem_ckpt.dropin.averaging import average_checkpoints
 from lowmem_ckpt.dropin.checkpointer import Checkpointer
 from lowmem_ckpt.dropin.hooks import mark_as_loader, mark_as_transfer
+from lowmem_ckpt.dropin.load import torch_recovery
 from lowmem_ckpt.dropin.pretrainer import Pretrainer, torch_parameter_transfer
-from lowmem_ckpt.dropin.restore import torch_recovery
 from lowmem_ckpt.dropin.save import torch_save
 
 # SpeechBrain's, and ours.

@@ -20,6 +20,7 @@ from speechbrain.core import INTRA_EPOCH_CKPT_FLAG
 from speechbrain.utils.distributed import if_main_process
 from torch.utils.data import DataLoader
 
+from lowmem_ckpt import storage
 from lowmem_ckpt.dropin import ranks
 
 logger = logging.getLogger(__name__)
@@ -193,9 +194,9 @@ class Preemption:
         That has to be before the recipe prunes. It would count among those to keep, and a
         predicate could look for a metric in its meta.
         """
-        if self._marker.is_dir():
+        if storage.is_folder(self._marker):
             raise ValueError(f"{MARKER_VARIABLE} must name a file, but {self._marker} is a folder.")
-        self._marker.unlink(missing_ok=True)
+        storage.delete_file(self._marker)
         checkpointer = self._checkpointer
         (self._has_earlier,) = ranks.on_any(any(map(_is_flagged, checkpointer.list_checkpoints())))
         if not self._has_earlier:
@@ -251,8 +252,8 @@ class Preemption:
     def _write_marker(self, epoch: int) -> None:
         # On each node, since the job's script need not run on that of rank 0.
         if os.environ.get("LOCAL_RANK", "0") == "0":
-            self._marker.parent.mkdir(parents=True, exist_ok=True)
-            self._marker.write_text(f"epoch {epoch}\n", encoding="utf-8")
+            storage.make_folders(self._marker.parent)
+            storage.write(self._marker, f"epoch {epoch}\n".encode())
 
 
 def wait_for_save(checkpointer: Any) -> None:

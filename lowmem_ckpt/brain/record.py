@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from speechbrain.utils import checkpoints
 from speechbrain.utils.distributed import if_main_process
 
+from lowmem_ckpt import storage
 from lowmem_ckpt.dropin import ranks
 from lowmem_ckpt.errors import CheckpointError, damaged
 from lowmem_ckpt.formats.tensor_file import TensorFile
@@ -61,17 +63,16 @@ def write(folder: Path, record: Record) -> None:
     """Every rank that saves calls this."""
     records = ranks.gather(vars(record))
     if if_main_process():
-        # To a file object, since torch cannot open every path that Python can.
-        with open(folder / FILE_NAME, "wb") as file:
-            torch.save({"version": VERSION, "ranks": records}, file)
+        torch.save({"version": VERSION, "ranks": records}, content := io.BytesIO())
+        storage.write(folder / FILE_NAME, content.getbuffer())
 
 
 def read(folder: Path, end_of_epoch: bool) -> Loaded:
     path = folder / FILE_NAME
-    if not path.exists():
+    if not storage.exists(path):
         return Loaded(end_of_epoch)
     rank, count = ranks.rank_and_count()
-    with contextlib.closing(TensorFile(path, StreamOptions())) as file:
+    with TensorFile(path, StreamOptions()) as file:
         try:
             if (version := file.index["version"]) > VERSION:
                 raise CheckpointError(

@@ -1,10 +1,10 @@
 """Parses the command line, and turns errors into one line and an exit status."""
 
 import argparse
+import contextlib
 import importlib
 import io
 import logging
-import os
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -42,7 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return status
     except BrokenPipeError:
         # As after `| head`. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        with contextlib.suppress(BrokenPipeError):
+            sys.stdout.close()
         return _BROKEN_PIPE
     except KeyboardInterrupt:
         print(f"{PROGRAM} {options.command}: interrupted", file=sys.stderr)

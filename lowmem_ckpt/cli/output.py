@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from lowmem_ckpt.errors import printable
+
 OK, FINDING, MISUSE = 0, 1, 2
 
 
 def one_line(text: object) -> str:
-    """Names come from files, and must not reach a terminal as control codes."""
-    joined = " ".join(line.strip() for line in str(text).split("\n"))
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in joined)
+    return printable(" ".join(line.strip() for line in str(text).split("\n")))
 
 
 def warn(text: object) -> None:

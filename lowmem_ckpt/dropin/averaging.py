@@ -1,9 +1,7 @@
 """The drop-in `average_checkpoints`."""
 
-import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,16 +10,13 @@ from speechbrain.utils.checkpoints import Checkpoint
 
 from lowmem_ckpt import background
 from lowmem_ckpt.cleanup import collector_paused
-from lowmem_ckpt.dropin import hooks, steps
+from lowmem_ckpt.dropin import hooks
 from lowmem_ckpt.dropin.ranks import guarded
-from lowmem_ckpt.dropin.steps import was_edited
 from lowmem_ckpt.errors import CheckpointError
-from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.state import frozen
-from lowmem_ckpt.store import damage, manifest
-from lowmem_ckpt.store.checkpoint import SUFFIX
+from lowmem_ckpt.store.checkpoint import SUFFIX, Entry
 from lowmem_ckpt.streaming.options import StreamOptions
-from lowmem_ckpt.tools.means import average_loaded, load_average, require_same_base
+from lowmem_ckpt.tools import means
 
 _TORCH_LOAD = torch.load
 _SPEECHBRAIN_AVERAGER = checkpoints.average_state_dicts
@@ -61,63 +56,47 @@ def average_checkpoints(
     """
     hooks.warn_of_device(device, "average_checkpoints")
     background.wait()
-    chosen = list(checkpoint_list)
-    paths = [_file_of(checkpoint, recoverable_name) for checkpoint in chosen]
+    entries = [Entry.at(_file_of(checkpoint, recoverable_name)) for checkpoint in checkpoint_list]
     is_default_loader = parameter_loader in (_TORCH_LOAD, torch.load)
     is_default_averager = averager is _SPEECHBRAIN_AVERAGER
-    if is_default_averager and not paths:
+    if is_default_averager and not entries:
         raise ValueError("No state dicts to average.")
 
-    def average(files: list[Path]) -> tuple[Any, frozen.Fingerprints]:
-        for path in files:
-            refuse_changed_link(path)
+    def average(parts: list[Entry]) -> tuple[Any, frozen.Fingerprints]:
         if is_default_loader and is_default_averager:
             with collector_paused():
-                result = load_average(files, rename_old_keys)
+                result = means.load_average(parts, _rename_old_keys)
             return result, frozen.left_out(result)
-        states = _States(files, _load if is_default_loader else _onto_cpu(parameter_loader))
-        result = average_loaded(states, files) if is_default_averager else averager(states)
-        return result, states.left_out
+        states = _States(parts, _load if is_default_loader else _onto_cpu(parameter_loader))
+        if is_default_averager:
+            return means.average_loaded(states, [part.path for part in parts]), states.left_out
+        return averager(states), states.left_out
 
-    with damage.recording([Path(c.path) for c in chosen if getattr(c, "path", None)]):
-        result, absent = average(paths)
-        if not (absent and isinstance(result, dict)):
-            return result
-        if rests := rests_of(paths):
-            result.update(average(rests)[0])
+    result, absent = average(entries)
+    if not (absent and isinstance(result, dict)):
+        return result
+    if rests := means.rests_of(entries):
+        result.update(average(rests)[0])
     return frozen.completed(result, absent)
-
-
-def rests_of(paths: list[Path]) -> list[Path]:
-    """The files with the buffers of an `AdaptedModel`, if all checkpoints have one."""
-    rests = list(map(steps.rest_of, paths))
-    return rests if all(rest.exists() for rest in rests) else []
-
-
-def refuse_changed_link(path: Any) -> None:
-    """Such a file passes its own checksums. Only the manifest shows that it was written to."""
-    # A path that the user has put into a `Checkpoint` may mean anything to the user's loader.
-    if isinstance(path, Path) and path.is_file():
-        entry = (manifest.read(path.parent) or {}).get(path.name)
-        if entry and entry.link_inode:
-            was_edited(path, entry)
 
 
 class _States(Iterator[Any]):
     """Loads one state after another, and keeps none."""
 
-    def __init__(self, paths: list[Path], load: Callable[[Path], Any]) -> None:
-        self._paths = paths
-        self._remaining = enumerate(paths)
+    def __init__(self, entries: list[Entry], load: Callable[[Entry], Any]) -> None:
+        self._entries = entries
+        self._remaining = enumerate(entries)
         self._load = load
+        self._align = means.KeyAligner(_rename_old_keys)
         self.left_out: frozen.Fingerprints = {}
 
     def __next__(self) -> Any:
-        number, path = next(self._remaining)
-        state = rename_old_keys(self._load(path))
+        number, entry = next(self._remaining)
+        state = self._align(self._load(entry))
         if number == 0:
             self.left_out = frozen.left_out(state)
-        require_same_base(self.left_out, frozen.left_out(state), self._paths[0], path)
+        names = self._entries[0].path, entry.path
+        means.require_same_base(self.left_out, frozen.left_out(state), *names)
         return state
 
 
@@ -130,23 +109,27 @@ def _file_of(checkpoint: Checkpoint, name: str) -> Any:
     return checkpoint.paramfiles[name]
 
 
-def _load(path: Path) -> Any:
-    with contextlib.closing(TensorFile(path, StreamOptions())) as file:
+def _load(entry: Entry) -> Any:
+    with entry.open(StreamOptions()) as file:
         return file.load(file.index)
 
 
-def _onto_cpu(loader: Callable[..., Any]) -> Callable[[Path], Any]:
+def _onto_cpu(loader: Callable[..., Any]) -> Callable[[Entry], Any]:
     # SpeechBrain documents a loader of one argument, and passes two.
+    options = {"map_location": "cpu"}
     try:
-        inspect.signature(loader).bind("path", map_location="cpu")
+        inspect.signature(loader).bind("path", **options)
     except TypeError:
-        return loader
+        options = {}
     except ValueError:
         pass  # It has no signature.
-    return lambda path: loader(path, map_location="cpu")
+
+    def load(entry: Entry) -> Any:
+        entry.check(StreamOptions())
+        return loader(entry.path, **options)
+
+    return load
 
 
-def rename_old_keys(state: Any) -> Any:
-    if isinstance(state, dict) and all(isinstance(key, str) for key in state):
-        return checkpoints.hook_on_loading_state_dict_checkpoint(state)
-    return state
+def _rename_old_keys(state: Any) -> Any:
+    return checkpoints.hook_on_loading_state_dict_checkpoint(state)

@@ -12,19 +12,25 @@ from speechbrain.utils import checkpoints
 from speechbrain.utils.checkpoints import Checkpoint, ckpt_recency
 from speechbrain.utils.distributed import if_main_process, is_local_rank_zero
 
-from lowmem_ckpt import background, cleanup, interrupts
-from lowmem_ckpt.dropin import hooks, nodes, resume, sharded
+from lowmem_ckpt import background, cleanup, interrupts, storage
+from lowmem_ckpt.dropin import agreement, hooks, nodes
 from lowmem_ckpt.dropin.contents import BaseWeights
 from lowmem_ckpt.dropin.hooks import Recoverable
 from lowmem_ckpt.dropin.load import Loader
 from lowmem_ckpt.dropin.ranks import are_several, guarded, together
-from lowmem_ckpt.dropin.restore import reporting_changes
+from lowmem_ckpt.dropin.resume import (
+    JointResume,
+    Predicate,
+    Resume,
+    agreeing,
+    as_checkpoint,
+    load_named,
+)
 from lowmem_ckpt.dropin.save import Save, SaveOptions, is_streamed
 from lowmem_ckpt.formats.writing import FORMATS
-from lowmem_ckpt.store import publishing
-from lowmem_ckpt.store.checkpoint import Folder
+from lowmem_ckpt.store import health, publishing, retention
 from lowmem_ckpt.store.damage import DamageLog
-from lowmem_ckpt.store.retention import Order, choose_to_delete, rank
+from lowmem_ckpt.store.retention import Order, rank
 from lowmem_ckpt.streaming.options import (
     DEFAULT_BUFFER_SIZE,
     StreamOptions,
@@ -36,11 +42,10 @@ from lowmem_ckpt.streaming.options import (
 logger = logging.getLogger(__name__)
 
 ImportanceKey = Callable[[Checkpoint], Any]
-Predicate = Callable[[Checkpoint], bool]
 
 
 def _describe_deleted(paths: list[Path]) -> str | None:
-    gone = [str(path) for path in paths if not os.path.lexists(path)]
+    gone = [str(path) for path in paths if not storage.exists(path, follow_links=False)]
     return f"Deleted: {', '.join(gone)}." if gone else None
 
 
@@ -88,10 +93,8 @@ class Checkpointer(checkpoints.Checkpointer):
     _save_options = SaveOptions()
     # The saves inside `save_and_keep_only`, which must not be published before it has chosen.
     _held_saves: list[Save] | None = None
-    # `recover_if_possible` calls methods that subclasses override, so it cannot pass these:
-    # what it will load, and then its choice with what its failed loads have changed.
-    _choosing_for: Loader | None = None
-    _recovery: tuple[Checkpoint, list[str]] | None = None
+    # The call of `recover_if_possible`, on its way through methods that subclasses override.
+    _resume: Resume | None = None
 
     def __init__(
         self,
@@ -193,7 +196,11 @@ class Checkpointer(checkpoints.Checkpointer):
             for save in held:
                 save.release()
 
-        interrupts.end_if_interrupted(lambda: [save.see_through() for save in held])
+        def see_through() -> None:
+            for save in held:
+                save.see_through()
+
+        interrupts.end_if_interrupted(see_through)
         with cleanup.setting(self, "_held_saves", held), cleanup.always(release):
             self.save_checkpoint(
                 meta=meta, end_of_epoch=end_of_epoch, name=name, verbosity=verbosity
@@ -218,7 +225,7 @@ class Checkpointer(checkpoints.Checkpointer):
         ckpt_predicate: Predicate | None = None,
         verbosity: int = logging.INFO,
     ) -> None:
-        """Delete all but the `num_to_keep` best by each key. Damaged ones stay, and don't count."""
+        """Delete all but the `num_to_keep` best by each key. Damaged ones and averages stay."""
         if num_to_keep < 0:
             raise ValueError(f"num_to_keep must be 0 or more, not {num_to_keep}")
         queries: list[dict[str, Any]] = [
@@ -229,21 +236,25 @@ class Checkpointer(checkpoints.Checkpointer):
         loader = self._loader()
         wanted = {r.name for r in loader.recoverables if not r.is_optional}
 
+        def is_complete(checkpoint: Checkpoint) -> bool:
+            return wanted <= set(checkpoint.paramfiles)
+
         def choose() -> None:
             if not if_main_process():
                 return
             rankings = [self.find_checkpoints(ckpt_predicate=ckpt_predicate, **q) for q in queries]
-            doomed = choose_to_delete(rankings, num_to_keep, lambda c: wanted <= set(c.paramfiles))
-            if doomed:
-                loader.record_torn(Path(self.checkpoints_dir))
-            paths = publishing.spare_link_targets([checkpoint.path for checkpoint in doomed])
+            rules = [retention.Rule("", found, num_to_keep, is_complete) for found in rankings]
+            if doomed := retention.spare_link_targets(retention.decide(rules).doomed):
+                # A torn checkpoint is known by the older ones, which are about to go.
+                health.record_lacking(loader.scan(Path(self.checkpoints_dir)), health.TORN)
+            paths = [checkpoint.path for checkpoint in doomed]
             interrupts.report_if_interrupted(functools.partial(_describe_deleted, paths))
             # Keys and predicates have run now, on this thread. Only the deleting waits.
             if save := self._unpublished():
                 save.supersedes.update(paths)
                 save.then(functools.partial(_delete, [p.absolute() for p in paths], verbosity))
             else:
-                deleted.extend((c.path.name, c.meta["unixtime"]) for c in doomed if c.path in paths)
+                deleted.extend((c.path.name, c.meta["unixtime"]) for c in doomed)
                 _delete(paths, verbosity)
 
         deleted: list[tuple[str, float]] = []
@@ -256,7 +267,8 @@ class Checkpointer(checkpoints.Checkpointer):
         """List the checkpoints that are not known to be damaged."""
         self._wait_unless_held()
         whole = []
-        for folder in (self._choosing_for or self._loader()).scan(Path(self.checkpoints_dir)):
+        scanner = self._resume if self._resume and not self._resume.chosen else self._loader()
+        for folder in scanner.scan(Path(self.checkpoints_dir)):
             if not folder.damage:
                 whole.append(as_checkpoint(folder))
             elif folder.path not in self._reported_damage:
@@ -277,8 +289,8 @@ class Checkpointer(checkpoints.Checkpointer):
         max_num_checkpoints: int | None = None,
     ) -> list[Checkpoint]:
         """List the checkpoints from best to worst, by default the latest first. NaN is worst."""
-        order = order_of(importance_key, max_key, min_key)
-        return best_first(self.list_checkpoints(), order, ckpt_predicate)[:max_num_checkpoints]
+        order = _order_of(importance_key, max_key, min_key)
+        return _best_first(self.list_checkpoints(), order, ckpt_predicate)[:max_num_checkpoints]
 
     @guarded
     def recover_if_possible(
@@ -298,27 +310,32 @@ class Checkpointer(checkpoints.Checkpointer):
         """
         hooks.warn_of_device(device, "recover_if_possible")
         loader = self._begin_load(only)
-        # Ranks may have different recoverables, and must still choose alike.
-        loader.ignores_others = only is not None or not are_several()
-        order = order_of(importance_key, max_key, min_key)
+        order = _order_of(importance_key, max_key, min_key)
+        is_wanted = ckpt_predicate or bool
 
-        def choose(failed: set[Path]) -> tuple[Checkpoint | None, dict[Path, str]]:
-            def is_wanted(checkpoint: Checkpoint) -> bool:
-                return checkpoint.path not in failed and (ckpt_predicate or bool)(checkpoint)
-
-            folders = loader.scan(Path(self.checkpoints_dir))
-            with cleanup.setting(self, "_choosing_for", loader):
-                # A subclass may have its own idea of the best.
-                chosen = self.find_checkpoint(importance_key, max_key, min_key, is_wanted)
-            return chosen, relevant_damage(folders, order, ckpt_predicate)
+        def find(is_left: Predicate) -> Checkpoint | None:
+            # A subclass may have its own idea of the best.
+            return self.find_checkpoint(
+                importance_key, max_key, min_key, lambda c: is_left(c) and is_wanted(c)
+            )
 
         def load(chosen: Checkpoint) -> None:
-            with cleanup.setting(self, "_recovery", (chosen, loader.changed)):
-                # A subclass's `load_checkpoint` may not know `only`.
-                self.load_checkpoint(chosen, **({} if only is None else {"only": loader.names}))
+            # A subclass's `load_checkpoint` may not know `only`.
+            self.load_checkpoint(chosen, **({} if only is None else {"only": loader.names}))
 
-        with reporting_changes(loader.changed), sharded.agreeing(loader.recoverables):
-            checkpoint = resume.recover(loader, choose, load)
+        with agreeing(loader):
+            is_joint = agreement.is_on(recoverable.obj for recoverable in loader.recoverables)
+            resume = (JointResume if is_joint else Resume)(
+                loader,
+                Path(self.checkpoints_dir),
+                # Ranks may have different recoverables, and must still choose alike.
+                ignores_others=only is not None or not are_several(),
+                is_candidate=lambda c: order.applies_to(c) and is_wanted(c),
+                find=find,
+                load=load,
+            )
+            with cleanup.setting(self, "_resume", resume):
+                checkpoint = resume.run()
         if checkpoint is None:
             logger.info("There is no checkpoint to load yet.")
         return checkpoint
@@ -335,12 +352,10 @@ class Checkpointer(checkpoints.Checkpointer):
         hooks.warn_of_device(device, "load_checkpoint")
         loader = self._begin_load(only)
         logger.info("Loading a checkpoint from %s", checkpoint.path)
-        if self._recovery and self._recovery[0] is checkpoint:
-            loader.changed = self._recovery[1]
-            loader.load(checkpoint, checkpoint.meta["unixtime"])
+        if self._resume and self._resume.chosen is checkpoint:
+            self._resume.load_chosen(loader, checkpoint)
         else:
-            with reporting_changes(loader.changed):
-                sharded.load_together(loader, checkpoint)
+            load_named(loader, checkpoint)
 
     def _unpublished(self) -> Save | None:
         return next((save for save in self._held_saves or () if save.is_held), None)
@@ -389,11 +404,7 @@ class Checkpointer(checkpoints.Checkpointer):
         )
 
 
-def as_checkpoint(folder: Folder) -> Checkpoint:
-    return Checkpoint(folder.path, folder.meta, folder.files)
-
-
-def order_of(
+def _order_of(
     importance_key: ImportanceKey | None, max_key: str | None, min_key: str | None
 ) -> Order:
     if importance_key and (max_key or min_key):
@@ -406,7 +417,7 @@ def order_of(
     return Order(importance_key or ckpt_recency)
 
 
-def best_first(
+def _best_first(
     listed: Sequence[Checkpoint], order: Order, predicate: Predicate | None
 ) -> list[Checkpoint]:
     _warn_of_unknown_key(listed, order)
@@ -422,17 +433,3 @@ def _warn_of_unknown_key(listed: Sequence[Checkpoint], order: Order) -> None:
             f"selects none. The keys that exist are {known}.",
             stacklevel=4,
         )
-
-
-def relevant_damage(
-    folders: Sequence[Folder], order: Order, predicate: Predicate | None
-) -> dict[Path, str]:
-    """Return the cause for each damaged file of a checkpoint that might have been chosen."""
-    causes = {}
-    for folder in (folder for folder in folders if folder.damage):
-        checkpoint = as_checkpoint(folder)
-        if folder.meta is None or (
-            order.applies_to(checkpoint) and (predicate or bool)(checkpoint)
-        ):
-            causes.update({folder.path / name: cause for name, cause in folder.damage.items()})
-    return causes

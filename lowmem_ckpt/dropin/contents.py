@@ -9,6 +9,7 @@ import torch
 
 from lowmem_ckpt.dropin import steps
 from lowmem_ckpt.state import frozen
+from lowmem_ckpt.store.checkpoint import REST_SUFFIX
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ def states_to_write(
     absent = {}
     if base and isinstance(obj, torch.nn.Module):
         absent = base.dispensable(name, obj, state_dict)
-    if not steps.is_own_hook(hook, obj):
+    if not steps.is_adapter_hook(hook, obj):
         if absent:
             frozen.remember(obj)
         yield path, frozen.leave_out(state_dict, absent) if absent else state_dict
@@ -79,4 +80,4 @@ def states_to_write(
         for key in (*trainable, *absent):
             del state_dict[key]
         if state_dict:
-            yield steps.rest_of(path), state_dict
+            yield path.with_suffix(REST_SUFFIX), state_dict

@@ -5,18 +5,13 @@ the GPU would keep their files from loading anywhere else, and make every rank o
 rank 0's GPU.
 """
 
-import codecs
 import contextlib
 import copy
 import functools
-import os
 import pickle
 import re
-import secrets
-import shutil
-import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -24,21 +19,20 @@ from typing import Any
 import torch
 import yaml
 
-from lowmem_ckpt import cleanup
-from lowmem_ckpt.dropin import hooks
+from lowmem_ckpt import cleanup, storage, text_files
+from lowmem_ckpt.dropin import hooks, ranks
 from lowmem_ckpt.dropin.steps import Step
 from lowmem_ckpt.errors import CheckpointError, damaged, replaced, unsafe
 from lowmem_ckpt.formats import torch_reader
-from lowmem_ckpt.formats.tensor_file import TensorFile, verify_if_zip
+from lowmem_ckpt.formats.kinds import Kind, is_sharded_folder, kind_of
+from lowmem_ckpt.formats.tensor_file import verify_own_checksums
 from lowmem_ckpt.formats.torch_reader import untrusted
 from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint
-from lowmem_ckpt.store.checkpoint import unixtime_of
+from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.streaming.options import StreamOptions
-from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.threads import uninterrupted
 
 _ALIGNER = "speechbrain.alignment.aligner"
-_COPY_SIZE = 1024 * 1024
 # What a parser raises for content that it cannot make sense of.
 _PARSE_ERRORS = (
     EOFError, LookupError, SyntaxError, TypeError, ValueError,
@@ -68,15 +62,19 @@ class UserHookStep(Step):
     source: Source | None = None
 
     def open(self, options: StreamOptions) -> None:
-        if os.path.isfile(self.path):
-            # Held open, since a trainer may delete the checkpoint before the hook's turn.
-            self.source = Source(self.path)
-            self._unixtime = unixtime_of(Path(self.path).parent)
-        super().open(options)
+        self.options = options
+        # Held open, since a trainer may delete the checkpoint before the hook's turn.
+        self.source = self.request.entry.open_bytes(options)
+        # The files in a folder are often shards, and each rank would read those of all.
+        if not (self.source or ranks.are_several() or is_sharded_folder(self.path)):
+            for entry in self.request.entry.inner_files():
+                with entry.open_bytes(options) or contextlib.nullcontext() as source:
+                    if source and entry.is_edited:
+                        verify_own_checksums(source, options)
 
     def verify(self) -> None:
         if self.source and self.options.verify:
-            verify_if_zip(self.source, self.options)
+            verify_own_checksums(self.source, self.options)
 
     def load(self) -> None:
         self.has_changed = True
@@ -104,26 +102,27 @@ class UserHookStep(Step):
         refused = re.search(r"GLOBAL (\S+)", str(error))
         if refused and isinstance(error, pickle.UnpicklingError):
             return unsafe(self.path, untrusted(refused[1]))
-        is_torch_file = self.source and torch_reader.is_torch_file(self.source)
-        if self.is_edited and not is_torch_file and isinstance(error, _PARSE_ERRORS):
+        is_torch_file = self.source and _is_for_torch(self.source)
+        if self.request.entry.is_edited and not is_torch_file and isinstance(error, _PARSE_ERRORS):
             return self._unreadable(error)
         return None
 
     def _unreadable(self, error: Exception) -> CheckpointError:
-        return damaged(self.path, f'"{self.name}" cannot read it ({error!r})', self.is_edited)
+        return damaged(
+            self.path, f'"{self.name}" cannot read it ({error!r})', self.request.entry.is_edited
+        )
 
     @contextlib.contextmanager
     def _readable_path(self) -> Iterator[Any]:
-        source, folder = self.source, Path(self.path).parent
-        if source is None:
+        checkpoint = self.request.entry.checkpoint
+        if self.source is None:
             yield self.path
-        elif unixtime_of(folder) == self._unixtime:
+        elif checkpoint.is_same_save():
             yield self.path
-            if unixtime_of(folder) not in (self._unixtime, None):
-                raise replaced(folder)
+            if checkpoint.unixtime_now() not in (checkpoint.unixtime, None):
+                raise replaced(checkpoint.path)
         else:
-            blocks = (source.read(at, _COPY_SIZE) for at in range(0, source.size, _COPY_SIZE))
-            with _temporary_file(source.path.name, blocks) as path:
+            with storage.temporary_file(self.source.path.name, self.source.blocks()) as path:
                 yield path
 
 
@@ -141,11 +140,11 @@ class SpeechBrainHookStep(UserHookStep):
             return
         if self.source.size == 0:
             raise damaged(self.path, "it is empty")
-        self._is_torch_file = torch_reader.is_torch_file(self.source)
+        self._is_torch_file = _is_for_torch(self.source)
         if not self._is_torch_file:
             self._tidy_text = _tidy(self.source, self._is_simple())
         elif self._is_indexed():
-            TensorFile(self.path, options).close()
+            self.request.entry.open(options).close()
 
     def check(self) -> None:
         if self._is_simple():
@@ -171,13 +170,13 @@ class SpeechBrainHookStep(UserHookStep):
         explained = super()._explain(error)
         if explained or not isinstance(error, _PARSE_ERRORS):
             return explained
-        is_as_saved = self._is_torch_file or (self.request.entry and self.options.verify)
+        is_as_saved = self._is_torch_file or (self.request.entry.info and self.options.verify)
         return self.rejected(error) if is_as_saved else self._unreadable(error)
 
     def _readable_path(self) -> Any:
         if self._tidy_text is None:
             return super()._readable_path()
-        return _temporary_file(Path(self.path).name, [self._tidy_text])
+        return storage.temporary_file(Path(self.path).name, [self._tidy_text])
 
 
 def _tidy(source: Source, is_simple: bool) -> bytes | None:
@@ -185,27 +184,17 @@ def _tidy(source: Source, is_simple: bool) -> bytes | None:
     start = source.read(0, 8)
     if is_simple and start.rstrip() == b"None" and len(start) > len(b"None"):
         return b"None"
-    if start.startswith(codecs.BOM_UTF8):
-        encoding = "utf-8-sig"
-    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
+    if not text_files.has_mark(start):
         return None
     try:
-        text = source.read(0, source.size).decode(encoding)
+        text = text_files.decode(source.read(0, source.size))
     except UnicodeError as error:
         raise damaged(source.path, f"it is not valid text ({error})") from None
     return (text.rstrip() if is_simple else text).encode()
 
 
-@contextlib.contextmanager
-def _temporary_file(name: str, blocks: Iterable[bytes | bytearray]) -> Iterator[Path]:
-    folder = Path(tempfile.gettempdir(), f"lowmem_ckpt-{secrets.token_hex(8)}")
-    with cleanup.always(lambda: shutil.rmtree(folder, ignore_errors=True)):
-        folder.mkdir(mode=0o700)
-        with open(folder / name, "wb") as file:
-            file.writelines(blocks)
-        yield folder / name
+def _is_for_torch(source: Source) -> bool:
+    return kind_of(source) not in (Kind.OTHER, Kind.SAFETENSORS)
 
 
 @contextlib.contextmanager

@@ -1,154 +1,266 @@
-"""Loads one checkpoint folder, and keeps the record of its damage."""
+"""Loads recoverables, in an order that changes as little as possible before a fault."""
 
 import contextlib
+import dataclasses
+import functools
+import logging
+import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, Protocol
 
+import torch
+from speechbrain.utils import checkpoints
 from speechbrain.utils.checkpoints import Checkpoint
 
-from lowmem_ckpt.dropin import ranks, steps
-from lowmem_ckpt.dropin.hook_steps import is_speechbrains
+from lowmem_ckpt import background, cleanup, interrupts, storage
+from lowmem_ckpt.dropin import agreement, hooks
+from lowmem_ckpt.dropin.hook_access import can_reach
+from lowmem_ckpt.dropin.hook_steps import SpeechBrainHookStep, UserHookStep, is_speechbrains
 from lowmem_ckpt.dropin.hooks import Recoverable
-from lowmem_ckpt.dropin.restore import is_torch_recovery, restore
-from lowmem_ckpt.dropin.steps import Request, log_edit, was_edited
-from lowmem_ckpt.errors import CheckpointError, Finding, damaged, finding_of, replaced
-from lowmem_ckpt.formats.kinds import is_sharded_folder
-from lowmem_ckpt.formats.tensor_file import verify_if_zip
-from lowmem_ckpt.store import manifest, meta
-from lowmem_ckpt.store.checkpoint import SUFFIX, TORN, Folder, Needs, scan, unixtime_of
+from lowmem_ckpt.dropin.progress import progress_bar
+from lowmem_ckpt.dropin.ranks import guarded
+from lowmem_ckpt.dropin.steps import (
+    AdaptedStep,
+    Request,
+    RestStep,
+    StateDictStep,
+    Step,
+    StreamStep,
+    is_adapter_hook,
+)
+from lowmem_ckpt.errors import (
+    CheckpointError,
+    CheckpointMismatchError,
+    DamagedCheckpointError,
+    conclude,
+    damaged,
+    replaced,
+)
+from lowmem_ckpt.store import health
+from lowmem_ckpt.store.checkpoint import SUFFIX, Entry, StoredCheckpoint
 from lowmem_ckpt.store.damage import DamageLog
 from lowmem_ckpt.streaming.options import StreamOptions
-from lowmem_ckpt.streaming.source import Source
+
+logger = logging.getLogger(__name__)
+
+_SPEECHBRAIN_RECOVERY = checkpoints.torch_recovery
 
 
-@dataclass
+@guarded
+def torch_recovery(
+    obj: Any, path: str | os.PathLike[str], end_of_epoch: bool, device: Any = hooks.NO_DEVICE
+) -> None:
+    """Load a state dict from `path` into `obj`, like SpeechBrain's hook of this name.
+
+    A module or an optimizer is filled in place, with 32 MiB of host memory.
+    """
+    hooks.warn_of_device(device, "torch_recovery")
+    background.wait()
+    request = Request(type(obj).__name__, obj, Entry.at(path), torch_recovery, end_of_epoch)
+    with reporting_changes(plan := LoadPlan([request], StreamOptions())):
+        plan.run()
+
+
+def is_torch_recovery(hook: object) -> bool:
+    return hook is torch_recovery or hook is _SPEECHBRAIN_RECOVERY
+
+
+class LoadPlan:
+    """What one load will read, in which order, and what it has changed so far."""
+
+    def __init__(
+        self, requests: Iterable[Request], options: StreamOptions, verify_first: bool = False
+    ) -> None:
+        self._steps = list(map(_step, requests))
+        self._options, self._verify_first = options, verify_first
+        # Stream first, but move nothing past a user's hook, which may prepare what follows it.
+        self._early: list[Step] = []
+        for step in self._steps:
+            if step.is_users:
+                break
+            if step.streams:
+                self._early.append(step)
+        self._late = [step for step in self._steps if step not in self._early]
+        # A hook cannot be undone, so none runs before every file has passed.
+        self._verified_first = list(self._steps) if verify_first else self._late
+        # The names of the recoverables that it has touched.
+        self.changed: list[str] = []
+
+    def run(
+        self,
+        once_open: Callable[[], None] = lambda: None,
+        refresh: Callable[[Request], Request] = lambda request: request,
+    ) -> None:
+        """Open all files, check all objects, and only then load.
+
+        `refresh` returns another request where a hook has replaced the recoverable meanwhile.
+        """
+        changed = self.changed
+        interrupts.report_if_interrupted(lambda: _describe(changed) if changed else None)
+        with (
+            cleanup.always(self._close),
+            progress_bar("Loading checkpoint", self._bytes_to_read) as count,
+            cleanup.collector_paused(),
+        ):
+            options = dataclasses.replace(self._options, on_progress=count)
+            for step in self._steps:
+                step.open(options)
+            once_open()
+            unsettled = self._check()
+            for step in self._verified_first:
+                step.verify()
+            if self._verify_first:
+                agreement.barrier()
+            for step in (*self._early, *self._late):
+                if self._late and step is self._late[0]:
+                    agreement.barrier()
+                if (request := refresh(step.request)) is not step.request:
+                    self._steps.append(step := _step(request))
+                    unsettled.append(step)
+                    step.open(options)
+                if step in unsettled:
+                    step.check()
+                step.load()
+                step.close()
+
+    def _close(self) -> None:
+        self.changed[:] = dict.fromkeys(step.name for step in self._steps if step.has_changed)
+        for step in self._steps:
+            step.close()
+
+    def _bytes_to_read(self) -> int:
+        total = 0
+        for step in (*(s for s in self._steps if s.streams), *self._verified_first):
+            with contextlib.suppress(OSError):
+                total += step.size()
+        return total
+
+    def _check(self) -> list[Step]:
+        """Raise for a certain mismatch. Return the steps that an earlier one may still affect."""
+        steps, unsettled = self._steps, []
+        has_users_code = has_lazy_module = False
+        for position, step in enumerate(steps):
+            try:
+                step.check()
+            except CheckpointMismatchError:
+                preparing = [s for s in steps[:position] if s.is_users or s.may_reshape_itself()]
+                if not can_reach([(s.request.hook, s.obj) for s in preparing], step.obj):
+                    raise
+                unsettled.append(step)
+            else:
+                if step.streams and (has_users_code or has_lazy_module):
+                    unsettled.append(step)
+            has_users_code |= step.is_users
+            if isinstance(step.obj, torch.nn.Module):
+                has_lazy_module |= any(map(torch.nn.parameter.is_lazy, step.obj.parameters()))
+        return unsettled
+
+
+def _step(request: Request) -> Step:
+    if request.make_step:
+        return request.make_step(request)
+    if is_adapter_hook(request.hook, request.obj):
+        return AdaptedStep(request)
+    if is_torch_recovery(request.hook):
+        streams = isinstance(request.obj, torch.nn.Module | torch.optim.Optimizer)
+        return (StreamStep if streams else StateDictStep)(request)
+    return (SpeechBrainHookStep if is_speechbrains(request.hook) else UserHookStep)(request)
+
+
+@dataclasses.dataclass
 class Loader:
+    """Loads a checkpoint into some of a checkpointer's recoverables."""
+
     names: Sequence[str]
     describe: Callable[[str], Recoverable]
     allow_partial_load: bool
     options: StreamOptions
     verify_first: bool
     damage_log: DamageLog
-    # Whether damage to the files of other recoverables is no reason to skip a checkpoint.
-    ignores_others: bool = False
-    # The recoverables that failed loads have touched.
-    changed: list[str] = field(default_factory=list)
+    # The names of those that `load` has touched.
+    changed: Sequence[str] = ()
 
     @property
     def recoverables(self) -> list[Recoverable]:
         return list(map(self.describe, self.names))
 
-    @property
-    def needs(self) -> Needs:
-        required = [r.name for r in self.recoverables if not r.is_optional]
-        return Needs(
-            required=[] if self.allow_partial_load else required,
-            never_empty=[
-                r.name
-                for r in self.recoverables
-                if is_torch_recovery(r.load_hook) or is_speechbrains(r.load_hook)
-            ],
-        )
+    def scan(self, root: Path, ignores_others: bool = False) -> list[StoredCheckpoint]:
+        """With `ignores_others`, damage to the files of other recoverables does not count."""
+        recoverables = self.recoverables
+        required = [r.name for r in recoverables if not (r.is_optional or self.allow_partial_load)]
+        never_empty = [
+            r.name
+            for r in recoverables
+            if is_torch_recovery(r.load_hook) or is_speechbrains(r.load_hook)
+        ]
+        needs = health.Needs(required, never_empty, self.names if ignores_others else None)
+        return health.scan(root, needs, self.damage_log)
 
-    def scan(self, root: Path) -> list[Folder]:
-        folders = scan(root, self.needs, self.damage_log)
-        for folder in folders if self.ignores_others else ():
-            folder.forget_damage_except(self.names)
-        return folders
-
-    def record_torn(self, root: Path) -> None:
-        """A torn checkpoint is known by the older ones, which may be about to go."""
-        for folder in self.scan(root):
-            for name, cause in folder.damage.items():
-                if cause is TORN:
-                    self.damage_log.add(folder.path, name, cause)
-
-    def load(self, checkpoint: Checkpoint, unixtime: float | None) -> None:
-        """Load the files of the save that was made at `unixtime`, and of no other."""
-        folder = Path(checkpoint.path)
-
-        def require_same_save() -> None:
-            # Under a reused name, the files that were opened could come from two saves.
-            if unixtime_of(folder) != unixtime:
-                raise replaced(folder)
-            if is_meta_edited:
-                log_edit(folder / meta.FILE_NAME)
-
-        entries = {folder / name: entry for name, entry in (manifest.read(folder) or {}).items()}
+    def read(self, checkpoint: Checkpoint) -> StoredCheckpoint:
         try:
-            is_meta_edited = self._check_meta(folder / meta.FILE_NAME, entries)
-            present = [r for r in self.recoverables if self._has_file(checkpoint, r)]
-            requests = [_request(checkpoint, recoverable, entries) for recoverable in present]
-            requests += _rests(requests, entries)
-            self._check_hook_folders(requests, entries)
-            restore(
-                requests,
-                self.options,
-                self.changed,
-                self.verify_first,
-                require_same_save,
-                self._refresh,
-            )
+            return StoredCheckpoint(Path(checkpoint.path), self.damage_log)
+        except (FileNotFoundError, NotADirectoryError):
+            # A `Checkpoint` can be put together by hand.
+            return StoredCheckpoint(Path(checkpoint.path), names=())
+
+    def load(self, checkpoint: Checkpoint, stored: StoredCheckpoint) -> None:
+        """Load the files of the save that `stored` has read, and of no other."""
+        try:
+            stored.require_known_format()
+            stored.check_meta(self.options.verify)
+            requests = self._requests(checkpoint, stored)
+            plan = LoadPlan(requests, self.options, self.verify_first)
+            with cleanup.always(functools.partial(self._note_changes, plan)):
+                # Under a reused name, the files that were opened could come from two saves.
+                plan.run(stored.require_same_save, self._refresh)
         except CheckpointError as error:
-            finding = finding_of(error)
-            is_same_save = unixtime is not None and unixtime_of(folder) == unixtime
-            if finding and finding.is_certain and is_same_save:
-                self.record(folder, finding)
+            if error.damage and error.damage.is_certain:
+                stored.record(error.damage)
             raise
         if self.options.verify:
-            self.damage_log.clear(folder, [Path(request.path).name for request in requests])
+            stored.record_passed([Path(request.entry.path).name for request in requests])
 
-    def record(self, folder: Path, finding: Finding) -> None:
-        if (path := Path(finding.path)).is_relative_to(folder):
-            self.damage_log.add(folder, path.relative_to(folder).as_posix(), finding.cause)
+    def _note_changes(self, plan: LoadPlan) -> None:
+        self.changed = list(plan.changed)
 
-    def _check_hook_folders(
-        self, requests: list[Request], entries: Mapping[Path, manifest.FileInfo]
-    ) -> None:
-        """Check the files inside a `<name>.ckpt` that is a folder."""
-        # They are often shards, and each rank would read those of all.
-        if not self.options.verify or ranks.are_several():
-            return
-        folders = {Path(r.path) for r in requests if not is_sharded_folder(r.path)}
-        for path, entry in entries.items():
-            if folders.intersection(path.parents) and path.is_file() and was_edited(path, entry):
-                with contextlib.closing(Source(path)) as source:
-                    verify_if_zip(source, self.options)
-                log_edit(path)
+    def _requests(self, checkpoint: Checkpoint, stored: StoredCheckpoint) -> list[Request]:
+        requests, rests = [], []
+        for r in [r for r in self.recoverables if self._has_file(checkpoint, stored, r)]:
+            if r.load_hook is None:
+                raise CheckpointError(
+                    f'Don\'t know how to load "{r.name}", a {type(r.obj)}. Give it a custom load '
+                    "hook, or use `register_checkpoint_hooks` on its class."
+                )
+            entry = Entry.at(checkpoint.paramfiles[r.name], stored)
+            request = Request(r.name, r.obj, entry, r.load_hook, checkpoint.meta["end-of-epoch"])
+            requests.append(request)
+            if is_adapter_hook(r.load_hook, r.obj) and (rest := entry.rest):
+                rests.append(dataclasses.replace(request, entry=rest, make_step=RestStep))
+        return requests + rests
 
     def _refresh(self, request: Request) -> Request:
         now = self.describe(request.name)
         if now.obj is request.obj and now.load_hook is request.hook:
             return request
-        return replace(request, obj=now.obj, hook=now.load_hook)
+        return dataclasses.replace(request, obj=now.obj, hook=now.load_hook)
 
-    def _check_meta(self, path: Path, entries: Mapping[Path, manifest.FileInfo]) -> bool:
-        """Raise for damage, and return whether the file was edited."""
-        if not path.exists():
-            return False  # A `Checkpoint` can be put together by hand.
-        try:
-            meta.decode(path.read_bytes())
-        except meta.UnreadableMetaError as error:
-            raise damaged(path, error) from None
-        return self.options.verify and was_edited(path, entries.get(path))
-
-    def _has_file(self, checkpoint: Checkpoint, recoverable: Recoverable) -> bool:
-        folder, file_name = Path(checkpoint.path), f"{recoverable.name}{SUFFIX}"
-        path = checkpoint.paramfiles.get(recoverable.name)
+    def _has_file(self, checkpoint: Checkpoint, stored: StoredCheckpoint, r: Recoverable) -> bool:
+        folder, file_name = stored.path, f"{r.name}{SUFFIX}"
+        path = checkpoint.paramfiles.get(r.name)
         # A path that the user has put there may mean anything to the user's hook.
-        if path is not None and (path != folder / file_name or path.exists()):
+        if path is not None and (path != folder / file_name or storage.exists(path)):
             return True
-        if path is not None and not folder.exists():
+        if path is not None and not storage.exists(folder):
             raise replaced(folder)
         if self.allow_partial_load:
             return False
-        missing = f'{folder} has no {file_name} for "{recoverable.name}"'
-        if recoverable.is_optional:
+        missing = f'{folder} has no {file_name} for "{r.name}"'
+        if r.is_optional:
             warnings.warn(f"{missing}, which is left as it is.", stacklevel=2)
             return False
-        for found in self.scan(folder.parent) if folder.exists() else ():
+        for found in self.scan(folder.parent) if storage.exists(folder) else ():
             if found.path == folder and file_name in found.damage:
                 raise damaged(folder / file_name, found.damage[file_name])
         raise CheckpointError(
@@ -157,32 +269,33 @@ class Loader:
         )
 
 
-def _rests(requests: list[Request], entries: Mapping[Path, manifest.FileInfo]) -> list[Request]:
-    """What `frozen="skip"` has saved of an `AdaptedModel` beside its trainable parameters."""
-    rests = []
-    for request in (r for r in requests if steps.is_own_hook(r.hook, r.obj)):
-        path = steps.rest_of(request.path)
-        if path.exists():
-            entry = entries.get(path)
-            rests.append(replace(request, path=path, entry=entry, make_step=steps.RestStep))
-        elif path in entries:
-            if not path.parent.exists():
-                raise replaced(path.parent)
-            raise CheckpointError(
-                f'{path} is missing, with the buffers of "{request.name}". Put it back, or load '
-                "the adapters alone with a Pretrainer."
-            )
-    return rests
+class _Changing(Protocol):
+    @property
+    def changed(self) -> Sequence[str]: ...
 
 
-def _request(
-    checkpoint: Checkpoint, recoverable: Recoverable, entries: Mapping[Path, manifest.FileInfo]
-) -> Request:
-    name, obj, hook = recoverable.name, recoverable.obj, recoverable.load_hook
-    if hook is None:
-        raise CheckpointError(
-            f'Don\'t know how to load "{name}", a {type(obj)}. Give it a custom load hook, or use '
-            "`register_checkpoint_hooks` on its class."
-        )
-    path = checkpoint.paramfiles[name]
-    return Request(name, obj, path, hook, checkpoint.meta["end-of-epoch"], entries.get(Path(path)))
+@contextlib.contextmanager
+def reporting_changes(load: _Changing) -> Iterator[None]:
+    """End each error of ours by saying what has changed. For other errors, log it."""
+    try:
+        yield
+    except CheckpointError as error:
+        conclude(error, _describe(load.changed, error))
+        raise
+    except Exception as error:
+        if load.changed:
+            logger.error("A load stopped with %r. %s", error, _describe(load.changed, error))
+        raise
+
+
+def _describe(changed: Sequence[str], error: Exception | None = None) -> str:
+    if not changed:
+        return interrupts.UNCHANGED
+    names = ", ".join(f'"{name}"' for name in changed)
+    advice = ""
+    if isinstance(error, DamagedCheckpointError):
+        advice = ' verify="first" finds a bad checksum before anything changes.'
+    return (
+        f"The objects are now mixed: {names} had already changed, wholly or in part. "
+        f"Load a checkpoint before you use them.{advice}"
+    )

@@ -4,12 +4,14 @@ The first rank of such a node stages, writes and publishes as the main process d
 """
 
 import contextlib
-import os
+import itertools
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from speechbrain.utils.distributed import get_local_rank, if_main_process
 
+from lowmem_ckpt import storage
 from lowmem_ckpt.dropin import ranks
 from lowmem_ckpt.store import checkpoint, publishing
 
@@ -26,7 +28,7 @@ def leads_another_node() -> bool:
 
 def stage_if_apart(root: Path, staged_name: str) -> publishing.Staged | None:
     """Stage under the main process's name, unless that folder can be seen from here."""
-    if leads_another_node() and not (root / staged_name).is_dir():
+    if leads_another_node() and not storage.is_folder(root / staged_name):
         # Otherwise the disk is shared after all, if only with some nodes.
         with contextlib.suppress(FileExistsError):
             return publishing.Staged(root, token=publishing.token_of(staged_name))
@@ -47,7 +49,7 @@ def copy_missing(folder: Path | None) -> None:
 
 
 def _names_below(folder: Path) -> Iterator[str]:
-    return (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+    return (path.relative_to(folder).as_posix() for path, _ in storage.walk(folder))
 
 
 def _send(folder: Path | None, names: Collection[str]) -> None:
@@ -56,37 +58,31 @@ def _send(folder: Path | None, names: Collection[str]) -> None:
     try:
         for name in sorted(names):
             path = folder / name
-            if path.is_symlink():
-                target = path.readlink()
-                is_inside = target.is_relative_to(folder.absolute())
-                ranks.broadcast(
-                    (name, os.path.relpath(target, path.parent) if is_inside else target)
-                )
-            elif path.is_dir():
+            if storage.is_link(path):
+                ranks.broadcast((name, publishing.link_target(path, folder)))
+            elif storage.is_folder(path):
                 ranks.broadcast((name, None))
             else:
-                with open(path, "rb") as file:
-                    for _ in range(0, path.stat().st_size or 1, _PIECE):
-                        ranks.broadcast((name, file.read(_PIECE)))
+                with storage.open_source(path) as source:
+                    for offset in range(0, source.size or 1, _PIECE):
+                        ranks.broadcast((name, source.read(offset, _PIECE)))
     finally:
         ranks.broadcast(None)
 
 
 def _receive(folder: Path | None, held: Collection[str]) -> None:
-    messages: Iterator[tuple[str, bytes | str | Path | None]] = iter(
-        lambda: ranks.broadcast(None), None
-    )
+    messages: Iterator[tuple[str, Any]] = iter(lambda: ranks.broadcast(None), None)
     try:
-        for name, content in messages:
+        for name, group in itertools.groupby(messages, lambda message: message[0]):
             if folder is None or name in held:
                 continue
-            if content is None:
-                (folder / name).mkdir()
-            elif isinstance(content, bytes):
-                with open(folder / name, "ab") as file:
-                    file.write(content)
+            contents = (content for _, content in group)
+            if (first := next(contents)) is None:
+                storage.make_folders(folder / name)
+            elif isinstance(first, Path):
+                storage.at(folder).symlink(first, folder / name)
             else:
-                (folder / name).symlink_to(content)
+                storage.write_blocks(folder / name, itertools.chain([first], contents))
     except OSError:
         # The main process goes on sending, and hears of this afterwards.
         for _ in messages:

@@ -9,23 +9,23 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from speechbrain.utils import checkpoints, parameter_transfer
 
 from lowmem_ckpt import background, cleanup
-from lowmem_ckpt.dropin import hooks, steps
+from lowmem_ckpt.dropin import hooks
+from lowmem_ckpt.dropin.load import LoadPlan, reporting_changes
 from lowmem_ckpt.dropin.ranks import guarded
-from lowmem_ckpt.dropin.restore import reporting_changes, restore
-from lowmem_ckpt.dropin.steps import Request, StateDictStep, StreamStep
-from lowmem_ckpt.errors import CheckpointError
+from lowmem_ckpt.dropin.steps import Request, StateDictStep, StreamStep, is_adapted, is_adapter_hook
+from lowmem_ckpt.errors import CheckpointError, printable
 from lowmem_ckpt.state import frozen
-from lowmem_ckpt.state.mismatch import printable
+from lowmem_ckpt.state.keys import is_skipped
 from lowmem_ckpt.state.module_check import all_expected_keys, load_strictly
 from lowmem_ckpt.state.stand_ins import standing_in
-from lowmem_ckpt.state.transfer import Report, Transfer, matches
+from lowmem_ckpt.state.transfer import Report, Transfer
+from lowmem_ckpt.store.checkpoint import Entry
 from lowmem_ckpt.streaming.options import DEFAULT_BUFFER_SIZE, StreamOptions, as_list, read_options
 
 logger = logging.getLogger(__name__)
@@ -94,10 +94,12 @@ class Pretrainer(parameter_transfer.Pretrainer):
         skippings = [
             (name, Skipping(patterns)) for name, patterns in given if name in (None, *names)
         ]
+        background.wait()
         requests = [r for name in names for r in self._requests(name, paramfiles[name], skippings)]
-        changed: list[str] = []
-        with reporting_changes(changed):
-            restore(requests, self._stream_options, changed, self._verify_first)
+        with reporting_changes(
+            plan := LoadPlan(requests, self._stream_options, self._verify_first)
+        ):
+            plan.run()
         for _, skipping in skippings if requests else ():
             skipping.warn_of_unused()
 
@@ -113,9 +115,9 @@ class Pretrainer(parameter_transfer.Pretrainer):
             own = [skipping for owner, skipping in skippings if owner in (None, name)]
             return streamed_requests(name, obj, path, own)
         if hook is not None:
-            return [Request(name, obj, path, hook, end_of_epoch=None)]
+            return [Request(name, obj, Entry.at(path), hook, end_of_epoch=None)]
         if (hook := default(obj, checkpoints.DEFAULT_LOAD_HOOKS)) is not None:
-            return [Request(name, obj, path, hook, end_of_epoch=False)]
+            return [Request(name, obj, Entry.at(path), hook, end_of_epoch=False)]
         raise CheckpointError(
             f'Don\'t know how to load "{name}", a {type(obj)}. Give it a custom hook, or use '
             "`register_checkpoint_hooks` on its class."
@@ -151,16 +153,16 @@ def torch_parameter_transfer(
     """
     hooks.warn_of_device(device, "torch_parameter_transfer")
     skipping = Skipping(skip)
-    changed: list[str] = []
-    with reporting_changes(changed):
-        requests = streamed_requests(type(obj).__name__, obj, path, [skipping])
-        restore(requests, StreamOptions(), changed)
+    background.wait()
+    requests = streamed_requests(type(obj).__name__, obj, path, [skipping])
+    with reporting_changes(plan := LoadPlan(requests, StreamOptions())):
+        plan.run()
     skipping.warn_of_unused()
 
 
 def _is_streamed(hook: object, obj: object) -> bool:
     is_stock = hook is torch_parameter_transfer or hook is _SPEECHBRAIN_TRANSFER
-    return is_stock or steps.is_own_hook(hook, obj)
+    return is_stock or is_adapter_hook(hook, obj)
 
 
 class Skipping:
@@ -176,7 +178,7 @@ class Skipping:
         self._unused = list(self.patterns)
 
     def note(self, keys: Collection[str]) -> None:
-        self._unused = [p for p in self._unused if not any(matches(key, p) for key in keys)]
+        self._unused = [p for p in self._unused if not any(is_skipped(key, [p]) for key in keys)]
 
     def warn_of_unused(self) -> None:
         if self._unused:
@@ -186,11 +188,15 @@ class Skipping:
 def streamed_requests(name: str, obj: Any, path: Any, skippings: list[Skipping]) -> list[Request]:
     is_module = isinstance(obj, torch.nn.Module)
     step = functools.partial(_TransferStep, skippings=skippings) if is_module else _LenientStep
-    request = Request(name, obj, path, torch_parameter_transfer, None, make_step=step)
-    # A file that a Pretrainer has collected is a link into its checkpoint.
-    if steps.is_adapted(obj) and (rest := steps.rest_of(Path(path).resolve())).exists():
+    entry = Entry.at(path)
+    # This is the way to load adapters alone.
+    entry.may_lack_rest = True
+    if entry.missing_rest:
+        logger.warning('%s is missing, so "%s" keeps its buffers.', entry.missing_rest, name)
+    request = Request(name, obj, entry, torch_parameter_transfer, None, make_step=step)
+    if is_adapted(obj) and (rest := entry.rest):
         rest_step = functools.partial(_RestStep, skippings=skippings)
-        return [dataclasses.replace(request, path=rest, make_step=rest_step), request]
+        return [dataclasses.replace(request, entry=rest, make_step=rest_step), request]
     return [request]
 
 
@@ -254,7 +260,7 @@ class _TransferStep(StreamStep):
 
     def _log(self, report: Report) -> None:
         untouched = report.untouched
-        if self._left_out or steps.is_adapted(self.obj):
+        if self._left_out or is_adapted(self.obj):
             parameters = self.obj.named_parameters(remove_duplicate=False)
             trainable = {key for key, parameter in parameters if parameter.requires_grad}
             untouched = [key for key in untouched if key in trainable]

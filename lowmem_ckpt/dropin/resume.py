@@ -1,68 +1,141 @@
-"""Resumes from the best checkpoint that turns out to be whole."""
+"""Chooses the best checkpoint that turns out to be whole, on one rank or on all together."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from speechbrain.dataio.dataloader import LoopedLoader, SaveableDataLoader
 from speechbrain.utils.checkpoints import Checkpoint
 
+from lowmem_ckpt import cleanup
 from lowmem_ckpt.dropin import agreement, ranks
-from lowmem_ckpt.dropin.load import Loader
-from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError, Finding, finding_of
-from lowmem_ckpt.store import checkpoint, publishing
+from lowmem_ckpt.dropin.load import Loader, reporting_changes
+from lowmem_ckpt.errors import CheckpointError, Damage, DamagedCheckpointError, replaced
+from lowmem_ckpt.state.sharded import is_sharded
+from lowmem_ckpt.store import health, publishing
+from lowmem_ckpt.store.checkpoint import StoredCheckpoint, unixtime_of
 
-Choose = Callable[[set[Path]], tuple[Checkpoint | None, dict[Path, str]]]
+Predicate = Callable[[Checkpoint], bool]
 
 # A trainer would have to outrun this reader so many times in a row.
 _MAX_RACES = 100
 _DATA_LOADERS = (SaveableDataLoader, LoopedLoader)
 
 
-def recover(
-    loader: Loader, choose: Choose, load: Callable[[Checkpoint], None]
-) -> Checkpoint | None:
-    """Load what `choose` picks, until that works.
+def as_checkpoint(stored: StoredCheckpoint) -> Checkpoint:
+    return Checkpoint(stored.path, stored.meta, stored.files)
 
-    `choose` is given the checkpoints to leave out. It returns the best of the rest, and the cause
-    for each damaged file of a checkpoint that it would have considered.
-    `load` adds to `loader.changed`.
+
+def load_named(loader: Loader, checkpoint: Checkpoint) -> None:
+    """Load one checkpoint. Where it goes into sharded state, all ranks raise or none."""
+
+    def load() -> None:
+        loader.load(checkpoint, loader.read(checkpoint))
+
+    def damage(error: Exception) -> str | None:
+        return error.problem or str(error) if isinstance(error, DamagedCheckpointError) else None
+
+    with reporting_changes(loader), agreeing(loader):
+        if not (_has_shards(loader) and agreement.is_on(())):
+            load()
+        elif findings := agreement.attempt(load, damage):
+            # Of one class on all ranks, or a recipe's handler would run on only some.
+            raise DamagedCheckpointError(findings[0])
+
+
+def agreeing(loader: Loader) -> contextlib.AbstractContextManager[None]:
+    """No rank can use sharded state alone, so all are loading, and can fall back together."""
+    return agreement.required() if _has_shards(loader) else contextlib.nullcontext()
+
+
+def _has_shards(loader: Loader) -> bool:
+    return any(is_sharded(recoverable.obj) for recoverable in loader.recoverables)
+
+
+class Resume:
+    """One call of `recover_if_possible`, on a rank that knows nothing of the others.
+
+    It goes through `find` and `load`, the checkpointer's methods, which subclasses override.
+    Those come back to `scan` and `load_chosen`.
     """
-    is_joint = agreement.is_on(recoverable.obj for recoverable in loader.recoverables)
-    return (_JointRecovery if is_joint else _Recovery)(loader, choose, load).run()
 
-
-class _Recovery:
-    """On one rank, which knows nothing of the others."""
-
-    def __init__(self, loader: Loader, choose: Choose, load: Callable[[Checkpoint], None]) -> None:
-        self._loader, self._choose, self._load = loader, choose, load
+    def __init__(
+        self,
+        loader: Loader,
+        root: Path,
+        ignores_others: bool,
+        is_candidate: Predicate,
+        find: Callable[[Predicate], Checkpoint | None],
+        load: Callable[[Checkpoint], None],
+    ) -> None:
+        self._loader, self._root, self._ignores_others = loader, root, ignores_others
+        self._is_candidate, self._find, self._load = is_candidate, find, load
         self._data_loaders = {
             r.name: r.obj for r in loader.recoverables if isinstance(r.obj, _DATA_LOADERS)
         }
+        self._scans: dict[Path, list[StoredCheckpoint]] = {}
         self._failed: set[Path] = set()
         self._causes: dict[Path, str] = {}
         self._warned: set[Path] = set()
-        self._suspects: list[tuple[Path, Finding]] = []
+        self._suspects: list[tuple[StoredCheckpoint, Damage]] = []
         self._races = 0
+        # None while it is being found.
+        self.chosen: Checkpoint | None = None
+        # The names of the recoverables that its loads have touched.
+        self.changed: Sequence[str] = ()
 
     def run(self) -> Checkpoint | None:
-        while chosen := self._next():
-            if self._try(chosen):
+        with reporting_changes(self):
+            while chosen := self._next():
+                with cleanup.setting(self, "chosen", chosen):
+                    if not self._try(chosen):
+                        continue
                 # The same objects could read this one, so the fault was in the others' files.
-                for folder, finding in self._suspects:
-                    self._loader.record(folder, finding)
+                for stored, damage in self._suspects:
+                    stored.record(damage)
                 return chosen
-        if self._causes:
-            raise _all_damaged(self._causes)
-        if self._loader.changed:
-            raise CheckpointError("The checkpoint was deleted during the load, as were all others.")
+            if self._causes:
+                raise _all_damaged(self._causes)
+            if self.changed:
+                raise CheckpointError(
+                    "The checkpoint was deleted during the load, as were all others."
+                )
         return None
 
+    def scan(self, root: Path) -> list[StoredCheckpoint]:
+        """A folder is read once for each choice."""
+        if root not in self._scans:
+            self._scans[root] = self._loader.scan(root, self._ignores_others)
+        return self._scans[root]
+
+    def load_chosen(self, loader: Loader, chosen: Checkpoint) -> None:
+        stored = self._stored(chosen)
+        if stored.unixtime != chosen.meta["unixtime"]:
+            raise replaced(stored.path)
+        with cleanup.always(lambda: self._add_changes(loader.changed)):
+            loader.load(chosen, stored)
+
+    def _stored(self, chosen: Checkpoint) -> StoredCheckpoint:
+        scanned = (s for scan in self._scans.values() for s in scan if s.path == chosen.path)
+        return next(scanned, None) or self._loader.read(chosen)
+
+    def _add_changes(self, names: Iterable[str]) -> None:
+        self.changed = list(dict.fromkeys([*self.changed, *names]))
+
     def _next(self) -> Checkpoint | None:
-        chosen, seen = self._choose(self._failed)
+        self._scans.clear()
+        skipped = [
+            stored
+            for stored in self.scan(self._root)
+            if stored.damage and (not stored.meta or self._is_candidate(as_checkpoint(stored)))
+        ]
+        # So that `lowmem-ckpt list`, which has no recipe, passes them over too.
+        health.record_lacking(skipped, health.TORN, health.EMPTY)
+        seen = {s.path / name: cause for s in skipped for name, cause in s.damage.items()}
         self._causes = {**seen, **self._causes}
+        chosen = self._find(lambda c: c.path not in self._failed)
         if chosen and chosen.path in self._failed:  # A subclass's choice.
             raise _all_damaged(self._causes)
         return chosen
@@ -76,18 +149,18 @@ class _Recovery:
                 raise
             # The other ranks may not have seen what this one has. And a data loader would keep
             # its place in the epoch of the checkpoint that failed.
-            finding = finding_of(error)
-            is_recorded = finding is not None and finding.is_certain
-            has_moved = self._data_loaders.keys() & self._loader.changed
+            damage = _damage_in(error)
+            is_recorded = damage is not None and damage.is_certain
+            has_moved = self._data_loaders.keys() & self.changed
             if (is_recorded and ranks.are_several()) or has_moved:
-                if is_recorded:
-                    error.args = (f"{error.args[0].splitlines()[0]} A restart will skip it.",)
+                if is_recorded and isinstance(error, CheckpointError):
+                    error.problem = f"{error.problem or error} A restart will skip it."
                 raise
             return False
         return True
 
     def _prepare(self, chosen: Checkpoint) -> None:
-        if lacking := [name for name in self._loader.changed if name not in chosen.paramfiles]:
+        if lacking := [name for name in self.changed if name not in chosen.paramfiles]:
             raise DamagedCheckpointError(
                 f"{_list(self._causes)}\nThe next best checkpoint, {chosen.path}, has no file to "
                 f"overwrite {lacking} with."
@@ -102,18 +175,18 @@ class _Recovery:
 
     def _note(self, chosen: Checkpoint, error: Exception) -> bool:
         """Return whether `error` is a reason to choose again."""
-        is_gone = checkpoint.unixtime_of(chosen.path) != chosen.meta["unixtime"]
+        is_gone = unixtime_of(chosen.path) != chosen.meta["unixtime"]
         if is_gone and self._races < _MAX_RACES:
             self._races += 1
             return True
-        if finding := finding_of(error):
+        if damage := _damage_in(error):
             self._failed.add(chosen.path)
-            self._causes[Path(finding.path)] = finding.cause
-            self._suspects += [] if finding.is_certain else [(chosen.path, finding)]
-        return finding is not None
+            self._causes[damage.path] = damage.cause
+            self._suspects += [] if damage.is_certain else [(self._stored(chosen), damage)]
+        return damage is not None
 
 
-class _JointRecovery(_Recovery):
+class JointResume(Resume):
     """On all ranks at once. Each may see other checkpoints, under another path."""
 
     def _next(self) -> Checkpoint | None:
@@ -140,7 +213,7 @@ class _JointRecovery(_Recovery):
     def _propose(self) -> tuple[Checkpoint | None, list[Any]]:
         """Return this rank's choice, and the name and time of each rank's."""
         proposal: list[Checkpoint | None] = []
-        ranks.together(lambda: proposal.append(_Recovery._next(self)))
+        ranks.together(lambda: proposal.append(Resume._next(self)))
         (chosen,) = proposal
         choice = chosen and _identity(chosen.path, chosen.meta)
         answers = ranks.exchange((choice, self._causes))
@@ -149,11 +222,10 @@ class _JointRecovery(_Recovery):
         return chosen, [choice for choice, _ in answers]
 
     def _held(self, chosen: Checkpoint | None) -> dict[tuple[str, float], Path]:
-        folders = self._loader.scan(chosen.path.parent) if chosen else []
         return {
-            _identity(folder.path, folder.meta): folder.path
-            for folder in folders
-            if folder.meta and not folder.damage and folder.path not in self._failed
+            _identity(stored.path, stored.meta): stored.path
+            for stored in (self.scan(chosen.path.parent) if chosen else ())
+            if not stored.damage and stored.path not in self._failed
         }
 
     def _report(self, chosen: Checkpoint | None, lacking: dict[int, list[str]]) -> None:
@@ -171,24 +243,18 @@ class _JointRecovery(_Recovery):
 
     def _try(self, chosen: Checkpoint) -> bool:
         positions = {name: dict(vars(obj)) for name, obj in self._data_loaders.items()}
-        changed = self._loader.changed
 
         def load() -> None:
             self._prepare(chosen)
             self._load(chosen)
-            loaded.extend(name for name in self._loader.names if name in chosen.paramfiles)
+            self._add_changes(name for name in self._loader.names if name in chosen.paramfiles)
 
         def excuse(error: Exception) -> str | None:
             if not self._note(chosen, error):
                 return None
             return "damaged" if chosen.path in self._failed else "gone"
 
-        loaded: list[str] = []
-        try:
-            excuses = agreement.attempt(load, excuse)
-        except BaseException:
-            changed += [name for name in loaded if name not in changed]
-            raise
+        excuses = agreement.attempt(load, excuse)
         if not excuses:
             return True
         # The rank that has found the damage tells its cause with its next proposal.
@@ -197,8 +263,12 @@ class _JointRecovery(_Recovery):
         # Where another rank's hook failed, ours have run. A data loader's can be taken back.
         for name, attributes in positions.items():
             vars(self._data_loaders[name]).update(attributes)
-        changed[:] = [name for name in dict.fromkeys([*changed, *loaded]) if name not in positions]
+        self.changed = [name for name in self.changed if name not in positions]
         return False
+
+
+def _damage_in(error: Exception) -> Damage | None:
+    return error.damage if isinstance(error, CheckpointError) else None
 
 
 def _identity(path: Path, meta: Mapping[str, Any]) -> tuple[str, float]:

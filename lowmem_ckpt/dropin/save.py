@@ -19,19 +19,19 @@ from speechbrain.utils.distributed import (
     main_process_only,
 )
 
-from lowmem_ckpt import background, cleanup, interrupts
+from lowmem_ckpt import background, cleanup, interrupts, storage
 from lowmem_ckpt.cleanup import collector_paused
 from lowmem_ckpt.dropin import nodes, ranks, sharded, steps
 from lowmem_ckpt.dropin.contents import BaseWeights, states_to_write
 from lowmem_ckpt.dropin.hooks import Recoverable
+from lowmem_ckpt.dropin.load import is_torch_recovery
 from lowmem_ckpt.dropin.progress import progress_bar
 from lowmem_ckpt.dropin.ranks import guarded, together
-from lowmem_ckpt.dropin.restore import is_torch_recovery
 from lowmem_ckpt.formats.dcp.dtensors import local_tensor
 from lowmem_ckpt.formats.writing import Prepared, prepare
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.sharded import is_sharded
-from lowmem_ckpt.store import checkpoint, durable, linking, manifest, publishing
+from lowmem_ckpt.store import checkpoint, linking, manifest, publishing
 from lowmem_ckpt.store import meta as meta_file
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.threads import uninterrupted
@@ -58,13 +58,13 @@ def torch_save(obj: Any, path: str | os.PathLike[str]) -> None:
 def is_streamed(recoverable: Recoverable) -> bool:
     hook = recoverable.save_hook
     is_stock = any(hook is stock for stock in (torch_save, *_SPEECHBRAIN_SAVES))
-    return is_stock or steps.is_own_hook(hook, recoverable.obj)
+    return is_stock or steps.is_adapter_hook(hook, recoverable.obj)
 
 
 def _is_streamed_back(recoverable: Recoverable) -> bool:
     hook, obj = recoverable.load_hook, recoverable.obj
     has_weights = isinstance(obj, torch.nn.Module | torch.optim.Optimizer)
-    return has_weights and (is_torch_recovery(hook) or steps.is_own_hook(hook, obj))
+    return has_weights and (is_torch_recovery(hook) or steps.is_adapter_hook(hook, obj))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,7 +206,7 @@ class Save:
     @uninterrupted
     def _stage(self, root: Path, name: str | None, content: bytes) -> str:
         self._staged = publishing.Staged(root, name)
-        durable.write_file(self._staged.folder / meta_file.FILE_NAME, content)
+        storage.write(self._staged.folder / meta_file.FILE_NAME, content)
         return str(self._staged.folder)
 
     def _find_folder(self, root: Path, of_main: Path) -> Path:
@@ -224,12 +224,14 @@ class Save:
         self._has_own_disks = any(ranks.from_each(stage))
         if self._has_own_disks and self._options.background:
             raise ValueError(nodes.NO_BACKGROUND)
-        return root / of_main.name if (root / of_main.name).is_dir() else of_main
+        return root / of_main.name if storage.is_folder(root / of_main.name) else of_main
 
     def _write_shards(self, recoverable: Recoverable, folder: Path, stream: StreamOptions) -> None:
         sharded.check_setting(recoverable.name, self._has_own_disks)
         path = folder / f"{recoverable.name}{checkpoint.SUFFIX}"
-        self._synced.update(written := sharded.write(recoverable, path, stream))
+        name, obj, hook = recoverable.name, recoverable.obj, recoverable.save_hook
+        states = states_to_write(name, obj, hook, path, base=None)
+        self._synced.update(written := sharded.write(lambda: next(states)[1], path, stream))
         self._notes.update({file: {"partial": True} for file in written})
         self._shard_folders.append(path)
 
@@ -273,7 +275,7 @@ class Save:
         if self._links:
             written = linking.link_if_equal(path, lambda earlier: prepared.equals(earlier, stream))
         written = written or prepared.write(path, stream)
-        self._synced[path] = manifest.FileInfo(**dataclasses.asdict(written))
+        self._synced[path] = manifest.FileInfo(**vars(written))
 
     def _take_hooks_files(self, folder: Path) -> None:
         if self._staged and not self._has_own_disks:
@@ -281,9 +283,9 @@ class Save:
                 sharded.check_hook_file(
                     recoverable, folder / f"{recoverable.name}{checkpoint.SUFFIX}"
                 )
-        elif not self._staged and nodes.leads_another_node() and folder.is_dir():
+        elif not self._staged and nodes.leads_another_node() and storage.is_folder(folder):
             # The main process cannot sync what they left in another node's cache.
-            durable.sync_tree(folder, self._shard_folders)
+            storage.sync_tree(folder, self._shard_folders)
 
     def _publish_on_each_disk(self) -> None:
         def publish_on_main() -> str | None:
@@ -318,8 +320,8 @@ class Save:
             return
         if self._links:
             for path in [*self._synced, *filter(linking.link_written, self._from_hooks)]:
-                self._notes.setdefault(path, {})["link_inode"] = path.stat().st_ino
-        names = os.listdir(self._staged.folder)
+                self._notes.setdefault(path, {})["link_inode"] = storage.at(path).status(path).inode
+        names = list(storage.listing(self._staged.folder))
         path = self._staged.publish(self._synced, self._notes, keep_replaced=self._has_own_disks)
         self._published.append(path)
         if if_main_process():
@@ -332,7 +334,7 @@ class Save:
     def _go_on_in_background(self, folder: Path) -> None:
         self._shared.clear()
         if self._staged:
-            names = [*os.listdir(folder), *(path.name for path, _ in self._copies)]
+            names = [*storage.listing(folder), *(path.name for path, _ in self._copies)]
             self._describe(self._staged.choose_target(), names)
             work = functools.partial(self._finish, ranks.are_several())
         else:

@@ -1,26 +1,21 @@
 """Recoverables that hold DTensors: every rank saves and loads its own shards."""
 
-import contextlib
-import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from speechbrain.utils.checkpoints import Checkpoint
 from speechbrain.utils.distributed import ddp_prevent_block
 
+from lowmem_ckpt import storage
 from lowmem_ckpt.cleanup import collector_paused
-from lowmem_ckpt.dropin import agreement, ranks
-from lowmem_ckpt.dropin.contents import states_to_write
+from lowmem_ckpt.dropin import ranks
 from lowmem_ckpt.dropin.hooks import Recoverable
-from lowmem_ckpt.dropin.load import Loader
-from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError
+from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.formats.dcp.dtensors import dtensor_class, has_pickled_shards
 from lowmem_ckpt.formats.dcp.index import FlatState, holds_dtensor
 from lowmem_ckpt.state.sharded import is_sharded
 from lowmem_ckpt.store import manifest
-from lowmem_ckpt.store.checkpoint import unixtime_of
 from lowmem_ckpt.streaming.options import StreamOptions
 
 _WHY_NOT = {
@@ -60,7 +55,11 @@ def refuse_shards(state_dict: Any, path: Path) -> None:
 
 def check_hook_file(recoverable: Recoverable, path: Path) -> None:
     """A save hook that knows nothing of shards would lose those of all other ranks."""
-    if is_sharded(recoverable.obj) and ranks.are_several() and has_pickled_shards(path):
+    if not (is_sharded(recoverable.obj) and ranks.are_several() and storage.is_file(path)):
+        return
+    with storage.open_source(path) as source:
+        has_shards = has_pickled_shards(source)
+    if has_shards:
         raise CheckpointError(
             f'"{recoverable.name}" is sharded, and its save hook has written the shards of one '
             "rank alone. Use the default hooks, or `torch.distributed.checkpoint` in yours."
@@ -81,48 +80,15 @@ def check_setting(name: str, has_own_disks: bool) -> None:
 
 
 def write(
-    recoverable: Recoverable, path: Path, options: StreamOptions
+    get_state: Callable[[], Any], path: Path, options: StreamOptions
 ) -> dict[Path, manifest.FileInfo]:
     """All ranks call this, and all raise or none. Rank 0 learns of the files, which are synced."""
     from lowmem_ckpt.formats.dcp.plugin import write_sharded
 
-    def flatten() -> None:
-        name, obj, hook = recoverable.name, recoverable.obj, recoverable.save_hook
-        ((_, state_dict),) = states_to_write(name, obj, hook, path, base=None)
-        states.append(FlatState(state_dict))
-
     states: list[FlatState] = []
     # A rank that failed here alone would leave the others waiting in DCP.
-    ranks.together(flatten)
+    ranks.together(lambda: states.append(FlatState(get_state())))
     with collector_paused():
         group = ranks._group() if dist.is_initialized() else None
         written = write_sharded(states.pop(), path, options, group)
-    return {path / name: manifest.FileInfo(**dataclasses.asdict(w)) for name, w in written.items()}
-
-
-def agreeing(recoverables: Iterable[Recoverable]) -> contextlib.AbstractContextManager[None]:
-    """No rank can use sharded state alone, so all are loading, and can fall back together."""
-    return agreement.required() if _any_sharded(recoverables) else contextlib.nullcontext()
-
-
-def load_together(loader: Loader, checkpoint: Checkpoint) -> None:
-    """Load one checkpoint. Where it goes into sharded state, all ranks raise or none."""
-
-    def load() -> None:
-        loader.load(checkpoint, unixtime_of(Path(checkpoint.path)))
-        # Another rank may yet fail.
-        loader.changed += [name for name in loader.names if name in checkpoint.paramfiles]
-
-    def damage(error: Exception) -> str | None:
-        return str(error) if isinstance(error, DamagedCheckpointError) else None
-
-    with agreeing(loader.recoverables):
-        if not (_any_sharded(loader.recoverables) and agreement.is_on(())):
-            load()
-        elif findings := agreement.attempt(load, damage):
-            # Of one class on all ranks, or a recipe's handler would run on only some.
-            raise DamagedCheckpointError(findings[0])
-
-
-def _any_sharded(recoverables: Iterable[Recoverable]) -> bool:
-    return any(is_sharded(recoverable.obj) for recoverable in recoverables)
+    return {path / name: manifest.FileInfo(**vars(w)) for name, w in written.items()}

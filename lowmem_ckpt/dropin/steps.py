@@ -1,7 +1,6 @@
 """How one recoverable is checked and loaded, where streaming takes the place of its hook."""
 
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,27 +11,22 @@ from speechbrain.nnet.adapters import AdaptedModel
 from speechbrain.utils import checkpoints
 from speechbrain.utils.distributed import ddp_prevent_block
 
+from lowmem_ckpt import storage
 from lowmem_ckpt.dropin import ranks
-from lowmem_ckpt.errors import CheckpointError, CheckpointMismatchError, damaged
+from lowmem_ckpt.errors import CheckpointError, CheckpointMismatchError
 from lowmem_ckpt.formats.dcp.dtensors import has_pickled_shards
 from lowmem_ckpt.formats.kinds import is_sharded_folder, shard_file
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import has_text_keys
 from lowmem_ckpt.state import frozen
-from lowmem_ckpt.state.keys import without_wrappers
-from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint, mismatch
+from lowmem_ckpt.state.keys import match_keys
+from lowmem_ckpt.state.mismatch import mismatch
 from lowmem_ckpt.state.module_check import MISSING, UNEXPECTED, Problem, load_strictly
-from lowmem_ckpt.state.modules import (
-    check_module,
-    problems_of,
-    relies_on_hooks,
-    restore_module,
-    stream_into,
-)
+from lowmem_ckpt.state.modules import check_module, fill_module, problems_of, relies_on_hooks
 from lowmem_ckpt.state.optimizers import check_optimizer, restore_optimizer
 from lowmem_ckpt.state.sharded import is_sharded
 from lowmem_ckpt.state.stand_ins import standing_in, tied_to_saved
-from lowmem_ckpt.store import manifest
+from lowmem_ckpt.store.checkpoint import Entry
 from lowmem_ckpt.streaming.options import StreamOptions
 
 logger = logging.getLogger(__name__)
@@ -49,26 +43,12 @@ _TORCH_KINDS = (
 class Request:
     name: str
     obj: Any
-    path: Any
+    entry: Entry
     hook: Any
     # None for a transfer hook, which takes no such argument.
     end_of_epoch: bool | None
-    # What the manifest says of the file.
-    entry: manifest.FileInfo | None = None
     # The step for a hook that is replaced by streaming, where the hook alone doesn't tell.
     make_step: "Callable[[Request], Step] | None" = None
-
-
-def was_edited(path: Path, entry: manifest.FileInfo | None) -> bool:
-    """Compare a file with the manifest. Damage is raised."""
-    change = manifest.compare(path, entry) if entry else manifest.Change.NONE
-    if change in manifest.CAUSES:
-        raise damaged(path, manifest.CAUSES[change])
-    return change is manifest.Change.EDITED
-
-
-def log_edit(path: Path) -> None:
-    logger.warning("%s was edited or replaced after it was saved. It is loaded as it is.", path)
 
 
 class Step:
@@ -80,22 +60,21 @@ class Step:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.name, self.obj, self.path = request.name, request.obj, request.path
+        self.name, self.obj, self.path = request.name, request.obj, request.entry.path
         self.has_changed = False
 
     def size(self) -> int:
         """About how many bytes this rank will read."""
         path = Path(self.path)
         if not is_sharded_folder(path):
-            return path.stat().st_size
+            return storage.at(path).status(path).size
         # One file stands for all, which thousands of ranks should not each look at.
-        files = 1 if is_sharded(self.obj) else len(list(path.glob("*.distcp")))
-        return files * (path / shard_file(0)).stat().st_size
+        names = [shard_file(0)] if is_sharded(self.obj) else storage.listing(path)
+        return sum(n.endswith(".distcp") for n in names) * storage.size_of(path / shard_file(0))
 
     def open(self, options: StreamOptions) -> None:
         """Read the file's structure."""
-        self.options = options
-        self.is_edited = options.verify and was_edited(Path(self.path), self.request.entry)
+        raise NotImplementedError
 
     def check(self) -> None:
         """Compare that with the object."""
@@ -127,12 +106,9 @@ class StateDictStep(Step):
         self.is_users = not isinstance(self.obj, _TORCH_KINDS)
 
     def open(self, options: StreamOptions) -> None:
-        if os.path.isdir(self.path) and not os.listdir(self.path):
-            raise damaged(self.path, "it is an empty folder")
-        self.file = TensorFile(self.path, options)
+        self.file = self.request.entry.open(options)
         if ranks.are_several() and is_sharded(self.obj):
             self._require_all_shards()
-        super().open(options)
         if has_text_keys(self.file.index):
             checkpoints.map_old_state_dict_weights(self.file.index, checkpoints.KEYS_MAPPING)
 
@@ -142,7 +118,7 @@ class StateDictStep(Step):
                 f'"{self.name}" is sharded, so every rank has to load its own part. Load it '
                 "outside `run_on_main` and `main_process_only`."
             )
-        if self.file.format == "torch" and has_pickled_shards(self.path):
+        if self.file.source and has_pickled_shards(self.file.source):
             raise CheckpointError(
                 f'{self.path} holds the shards of one rank alone, and cannot fill "{self.name}". '
                 "That is all that `torch.save`, and so plain SpeechBrain, keeps of DTensors."
@@ -210,7 +186,7 @@ class StreamStep(StateDictStep):
             restore_optimizer(self.file, self.obj, self.name)
             return
         with standing_in(self.file, self.obj):
-            restore_module(self.file, self.obj, self.name)
+            fill_module(self.file, self.obj, self.name, strict=True)
         if frozen.left_out(self.file.index):
             frozen.remember(self.obj)
 
@@ -227,7 +203,7 @@ def is_adapted(obj: object) -> bool:
     return isinstance(obj, AdaptedModel)
 
 
-def is_own_hook(hook: Any, obj: object) -> bool:
+def is_adapter_hook(hook: Any, obj: object) -> bool:
     """Whether streaming can take the place of `hook`."""
     if not is_adapted(obj):
         return False
@@ -243,11 +219,6 @@ def trainable_keys(module: torch.nn.Module) -> list[str]:
     return [key for key, value in state_dict.items() if getattr(value, "requires_grad", False)]
 
 
-def rest_of(path: Path) -> Path:
-    """Where `frozen="skip"` keeps what is neither trainable nor left out, such as buffers."""
-    return Path(path).with_suffix(".rest")
-
-
 class RestStep(StreamStep):
     """A file with some of a module's keys."""
 
@@ -260,12 +231,7 @@ class RestStep(StreamStep):
         return False
 
     def _restore(self) -> None:
-        try:
-            stream_into(self.file, self.obj, strict=False)
-        except RuntimeError as error:
-            if not is_torch_complaint(error):
-                raise
-            raise as_mismatch(self.path, self.name, error) from None
+        fill_module(self.file, self.obj, self.name, strict=False)
 
 
 class AdaptedStep(RestStep):
@@ -274,16 +240,9 @@ class AdaptedStep(RestStep):
         keys = [*self.file.index]
         if self.file.format == "safetensors":
             keys += tied_to_saved(self.file, self.obj)
-        saved = {without_wrappers(key): key for key in keys}
-        wanted = {without_wrappers(key): key for key in trainable_keys(self.obj)}
-        problems = [
-            *(Problem(wanted[key], MISSING) for key in wanted if key not in saved),
-            *(
-                Problem(saved[k], f"{UNEXPECTED}'s trainable keys")
-                for k in saved
-                if k not in wanted
-            ),
-        ]
+        match = match_keys(keys, trainable_keys(self.obj))
+        problems = [Problem(key, MISSING) for key in match.missing]
+        problems += [Problem(key, f"{UNEXPECTED}'s trainable keys") for key in match.unused]
         if problems:
             raise mismatch(self.path, self.name, problems)
         self._check_base()

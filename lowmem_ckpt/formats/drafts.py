@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from lowmem_ckpt.storage.interface import Sink, Source
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Content, Segment
-from lowmem_ckpt.streaming.sink import Destination
-from lowmem_ckpt.streaming.source import Source
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Layout(Protocol):
     def resembles(self, source: Source) -> bool:
         """Whether a file may be equal, as far as that shows without tensor data."""
 
-    def write(self, sink: Destination, options: StreamOptions) -> Written: ...
+    def write(self, sink: Sink, options: StreamOptions) -> Written: ...
 
 
 @dataclass

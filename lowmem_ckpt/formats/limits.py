@@ -1,6 +1,6 @@
 """What a file may ask of the parser. The largest public models use a fraction of each."""
 
-from lowmem_ckpt.errors import CheckpointError, UnsafeCheckpointError
+from lowmem_ckpt.errors import UnsafeCheckpointError
 
 # The pickle, and the zip directory. Tensor data has no limit.
 MAX_INDEX_BYTES = 64 * 1024 * 1024
@@ -10,10 +10,6 @@ MAX_NESTING = 100
 MAX_VALUES = 10_000_000
 MAX_DIMENSIONS = 64
 MAX_INT64 = 2**63 - 1
-
-
-class UnusableError(CheckpointError):
-    """A file is neither damaged nor unsafe, but cannot be turned into tensors."""
 
 
 def beyond(what: str, limit: int) -> UnsafeCheckpointError:

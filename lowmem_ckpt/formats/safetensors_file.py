@@ -17,15 +17,14 @@ import numpy as np
 import torch
 from zlib_ng import zlib_ng
 
-from lowmem_ckpt.errors import DamagedCheckpointError, UnwritableError
+from lowmem_ckpt.errors import DamagedCheckpointError, UnusableError, UnwritableError
 from lowmem_ckpt.formats import limits, safetensors_header, tree
 from lowmem_ckpt.formats.drafts import Draft, Written
-from lowmem_ckpt.formats.safetensors_header import LENGTH, METADATA, Entry
+from lowmem_ckpt.formats.safetensors_header import LENGTH, METADATA, Described
 from lowmem_ckpt.formats.tree import Contents
+from lowmem_ckpt.storage.interface import Sink, Source
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Produced, Segment
-from lowmem_ckpt.streaming.sink import Destination
-from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import Record, StoredTensor, contiguous_stride, span
 from lowmem_ckpt.streaming.writer import combined_crc, write_segments
 
@@ -132,7 +131,7 @@ def decode(text: str, tensors: Mapping[str, StoredTensor]) -> Any:
             index[name] = stored
     tree.count_values(index)
     if decoder.holes:
-        raise limits.UnusableError(
+        raise UnusableError(
             f"it lacks {next(iter(decoder.holes.values()))!r}, which {KEY} in its metadata needs"
         )
     return index
@@ -202,10 +201,6 @@ _VALUES: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def is_safetensors(source: Source) -> bool:
-    return safetensors_header.is_safetensors(source.read(0, safetensors_header.START_SIZE))
-
-
 def read_records(source: Source, verify: bool) -> dict[str, Record]:
     _, described = _read_header(source, verify)
     return {record.name: record for record, _, _ in described}
@@ -215,7 +210,7 @@ def _read_header(
     source: Source, verify: bool
 ) -> tuple[dict[str, str], Iterator[tuple[Record, str, tuple[int, ...]]]]:
     """Return the metadata, and each tensor's record, dtype and shape."""
-    text = safetensors_header.read_text(source.read, source.size)
+    text = safetensors_header.read_unparsed(source)
     if verify:
         safetensors_header.check_seal(text)
     header = safetensors_header.parse(text, source.size)
@@ -224,7 +219,7 @@ def _read_header(
 
 
 def _drain(
-    entries: dict[str, Entry], crcs: Iterable[int] | None, offset: int
+    entries: dict[str, Described], crcs: Iterable[int] | None, offset: int
 ) -> Iterator[tuple[Record, str, tuple[int, ...]]]:
     """Each entry is freed as its record is made, so that the two don't add up."""
     sizes: dict[int, int] = {}  # Equal ones share one object.
@@ -262,7 +257,7 @@ def read_contents(source: Source, verify: bool) -> Contents:
 
 def _layout(record: Record, code: str, listed: tuple[int, ...]) -> _Layout:
     if code not in TORCH_DTYPES or (code == PAIRED and listed[-1] % 2):
-        raise limits.UnusableError(
+        raise UnusableError(
             f"torch {torch.__version__} has no tensor like {record.name!r}, "
             f"which is {code} of shape {list(listed)}"
         )
@@ -422,7 +417,7 @@ class _File:
             and source.read(self._header_size - length, length) == self._rest
         )
 
-    def write(self, sink: Destination, options: StreamOptions) -> Written:
+    def write(self, sink: Sink, options: StreamOptions) -> Written:
         write_segments(sink, self._data, options, self._header_size)
         seal = safetensors_header.seal([segment.crc for segment in self._data], self._rest)
         start = LENGTH.pack(self._header_size - LENGTH.size) + seal

@@ -12,7 +12,7 @@ import math
 import operator
 import re
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from zlib_ng import zlib_ng
 
 from lowmem_ckpt.errors import DamagedCheckpointError
 from lowmem_ckpt.formats import limits
+from lowmem_ckpt.storage.interface import Source
 
 LENGTH = struct.Struct("<Q")
 MAX_BYTES = 100_000_000
@@ -41,10 +42,9 @@ DTYPES = {
     **{f"I{bits}": (bits, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": (bits, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
-# Enough of a file to tell its format.
-START_SIZE = 4096
+# No text and no file of torch's starts like this.
+START = re.compile(rb'.{4}\0{4}[ \t\n\r]*\{[ \t\n\r]*("|\}|\Z)', re.DOTALL)
 
-_START = re.compile(rb'.{4}\0{4}[ \t\n\r]*\{[ \t\n\r]*("|\}|\Z)', re.DOTALL)
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _MAX_UINT64 = 2**64 - 1
 _FIELDS = 3
@@ -52,14 +52,13 @@ _are_integers = frozenset([int]).issuperset
 # Twice as fast as calling a NamedTuple.
 _new_tuple = tuple.__new__
 
-Read = Callable[[int, int], bytes | bytearray]
 
 _MARK = b'{"__metadata__" :{"lowmem_ckpt.header_crc32" :"'
 _TENSOR_CRCS = "lowmem_ckpt.crc32"
 _DIGITS = 8
 
 
-class Entry(NamedTuple):
+class Described(NamedTuple):
     """`start` and `end` count from the end of the header."""
 
     dtype: str
@@ -70,32 +69,21 @@ class Entry(NamedTuple):
 
 @dataclass
 class Header:
-    tensors: dict[str, Entry]
+    tensors: dict[str, Described]
     metadata: dict[str, str]
 
 
-def is_safetensors(start: bytes | bytearray) -> bool:
-    """Tell by the start of a file. No text and no file of torch's passes."""
-    return _START.match(start) is not None
-
-
-def is_surely_safetensors(start: bytes | bytearray) -> bool:
-    """For a file that a hook wrote. Other formats put a length before JSON, too."""
-    return is_safetensors(start) and (b'"__metadata__"' in start or b'"data_offsets"' in start)
-
-
-def read_text(read: Read, file_size: int) -> bytes | bytearray:
-    """Return the header, unparsed. `read` takes an offset and a size."""
-    if file_size < LENGTH.size:
+def read_unparsed(source: Source) -> bytes | bytearray:
+    if source.size < LENGTH.size:
         raise DamagedCheckpointError("it is cut short")
-    (length,) = LENGTH.unpack(read(0, LENGTH.size))
+    (length,) = LENGTH.unpack(source.read(0, LENGTH.size))
     if length > MAX_BYTES:
         raise DamagedCheckpointError(
             f"its header has {length:,} bytes, and safetensors allows {MAX_BYTES:,}"
         )
-    if LENGTH.size + length > file_size:
+    if LENGTH.size + length > source.size:
         raise DamagedCheckpointError("it is cut short")
-    return read(LENGTH.size, length)
+    return source.read(LENGTH.size, length)
 
 
 def parse(text: bytes | bytearray, file_size: int) -> Header:
@@ -111,7 +99,7 @@ def parse(text: bytes | bytearray, file_size: int) -> Header:
         raise DamagedCheckpointError(f"its {METADATA} does not map text to text")
     tensors = content
     for name, fields in content.items():
-        if type(fields) is not Entry:
+        if type(fields) is not Described:
             tensors[name] = _entry(name, fields)
     surplus = file_size - LENGTH.size - len(text) - _data_size(tensors)
     if surplus < 0:
@@ -135,13 +123,13 @@ def _parse_json(text: bytes | bytearray) -> Any:
 
 
 class _Objects:
-    """Turns the usual entry into an `Entry` as soon as it is parsed, which takes far less room."""
+    """Makes the usual entry a `Described` as soon as it is parsed, which takes far less room."""
 
     def __init__(self) -> None:
         # The checked entry for each dtype and shape.
-        self._first: dict[tuple[Any, ...], Entry] = {}
+        self._first: dict[tuple[Any, ...], Described] = {}
 
-    def make(self, pairs: list[tuple[str, Any]]) -> dict[str, Any] | Entry:
+    def make(self, pairs: list[tuple[str, Any]]) -> dict[str, Any] | Described:
         content = dict(pairs)
         if len(content) < len(pairs):
             raise ValueError("a key occurs twice")
@@ -154,7 +142,7 @@ class _Objects:
                 form = content["dtype"], end - start, *shape
                 first = self._first.get(form) or self._first.setdefault(form, _entry("", content))
                 if start >= 0 and end <= _MAX_UINT64:
-                    return _new_tuple(Entry, (first[0], first[1], start, end))
+                    return _new_tuple(Described, (first[0], first[1], start, end))
         except (DamagedCheckpointError, KeyError, TypeError, ValueError):
             pass  # If it is an entry at all, it is refused once its name is known.
         return content
@@ -170,7 +158,7 @@ def _finite(number: str) -> float:
     return float(number)
 
 
-def _entry(name: str, fields: Any) -> Entry:
+def _entry(name: str, fields: Any) -> Described:
     try:
         dtype, shape, (start, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
         is_valid = type(dtype) is str and type(shape) is list
@@ -191,12 +179,12 @@ def _entry(name: str, fields: Any) -> Entry:
         raise DamagedCheckpointError(
             f"{name!r} has {end - start:,} bytes, which is wrong for {dtype} of shape {shape}"
         )
-    return Entry(dtype, tuple(shape), start, end)
+    return Described(dtype, tuple(shape), start, end)
 
 
 def _can_be_ignored(value: Any, depth: int = 0) -> bool:
     """Further fields mean nothing, but the library still has to parse them."""
-    if type(value) is Entry:  # It only looks like one, and had two levels.
+    if type(value) is Described:  # It only looks like one, and had two levels.
         return depth + 1 < limits.MAX_NESTING
     if type(value) in (dict, list):
         items = value.values() if type(value) is dict else value
@@ -204,7 +192,7 @@ def _can_be_ignored(value: Any, depth: int = 0) -> bool:
     return type(value) is not int or abs(value) < 1e308
 
 
-def _data_size(tensors: dict[str, Entry]) -> int:
+def _data_size(tensors: dict[str, Described]) -> int:
     position = 0
     # Writers list them in this order, which then takes no time to sort.
     for entry in sorted(tensors.values(), key=operator.itemgetter(2, 3)):

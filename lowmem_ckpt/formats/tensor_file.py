@@ -2,32 +2,27 @@
 
 import contextlib
 import logging
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from lowmem_ckpt import torch_private
+from lowmem_ckpt import cleanup, storage, torch_private
 from lowmem_ckpt.errors import (
+    AnyPath,
     CheckpointError,
+    Damage,
     DamagedCheckpointError,
-    Path,
-    UnsafeCheckpointError,
-    damaged,
-    finding_of,
-    unsafe,
+    naming,
 )
 from lowmem_ckpt.formats import safetensors_file, torch_reader, tree, zip_reader
 from lowmem_ckpt.formats.dcp.dtensors import into_shards
 from lowmem_ckpt.formats.dcp.folder import ShardedFolder
-from lowmem_ckpt.formats.kinds import is_sharded_folder
-from lowmem_ckpt.formats.limits import UnusableError
-from lowmem_ckpt.formats.safetensors_header import START_SIZE, is_surely_safetensors
+from lowmem_ckpt.formats.kinds import Kind, is_sharded_folder, kind_of
+from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.plan import Copy
 from lowmem_ckpt.streaming.reader import Reader, read_chunks
-from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import DamagedRecordError, StoredTensor
 
 logger = logging.getLogger(__name__)
@@ -36,71 +31,83 @@ logger = logging.getLogger(__name__)
 _COPIES_AT_ONCE = 4096
 
 
-@contextlib.contextmanager
-def _naming(path: Path, index: Any = None) -> Iterator[None]:
-    try:
-        yield
-    except DamagedRecordError as error:
-        key = next(tree.keys_of(error.record, index), None)
-        raise damaged(path, f"the data of {key!r} {error.cause}" if key else error) from None
-    except DamagedCheckpointError as error:
-        if finding_of(error):  # It names a file inside a sharded folder.
-            raise
-        raise damaged(path, error) from None
-    except UnsafeCheckpointError as error:
-        if os.path.isdir(path):
-            raise
-        raise unsafe(path, error) from None
-    except UnusableError as error:
-        raise CheckpointError(f"{path} cannot be loaded: {error}.") from None
-
-
-def is_tensor_file(source: Source) -> bool:
-    """Whether a file starts like one that `TensorFile` reads."""
-    return safetensors_file.is_safetensors(source) or torch_reader.is_torch_file(source)
-
-
 class TensorFile:
-    """A file of torch's or safetensors'. Opening it reads no tensor data and runs no code."""
+    """A file of torch's or safetensors', or a folder of shards, as an index of its tensors.
 
-    def __init__(self, path: Path, options: StreamOptions) -> None:
+    Opening it reads no tensor data and runs no code. `on_damage` hears of what is then raised.
+    """
+
+    def __init__(
+        self,
+        path: AnyPath,
+        options: StreamOptions,
+        on_damage: Callable[[Damage], None] | None = None,
+    ) -> None:
         self.path = path
-        self._source: Any
+        self.index: Any = None
+        # None for a folder.
+        self.source: Source | None = None
+        self._on_damage = on_damage
         self._reader: Any
-        if is_sharded_folder(path):
-            with _naming(path):
-                self._source = self._reader = folder = ShardedFolder(path, options)
-            self.format, self.index = "dcp", folder.index
-            return
-        self._source = Source(path)
-        try:
-            is_safetensors = safetensors_file.is_safetensors(self._source)
-            layout = safetensors_file if is_safetensors else torch_reader
-            with _naming(path):
-                contents = layout.read_contents(self._source, options.verify)
-        except BaseException:
-            self._source.close()
-            raise
-        self.format = "safetensors" if is_safetensors else "torch"
-        self.index = contents.index
-        self._records = contents.records
-        self._reader = Reader(self._source, options)
-        if not (is_safetensors or torch_reader.is_zip(self._source)):
+        if storage.is_folder(path):
+            with self._naming():
+                if is_sharded_folder(path):
+                    self._reader = ShardedFolder(path, options)
+                    self.format, self.index = "dcp", self._reader.index
+                    return
+                if not storage.listing(path):
+                    raise DamagedCheckpointError("it is an empty folder")
+        self.source = source = storage.open_source(path)
+        with cleanup.on_failure(source.close), self._naming():
+            self._kind = kind_of(source, expects_tensors=True)
+            self.format = "safetensors" if self._kind is Kind.SAFETENSORS else "torch"
+            layout = safetensors_file if self._kind is Kind.SAFETENSORS else torch_reader
+            contents = layout.read_contents(source, options.verify)
+        self.index, self._records = contents.index, contents.records
+        self._reader = Reader(source, options)
+        if self._kind is Kind.OLD_TORCH:
             logger.info("%s is in torch's pre-1.6 format, which has no checksums.", path)
 
+    @property
+    def has_checksums(self) -> bool:
+        if self.source is None or self._kind is Kind.TORCH:
+            return True
+        return any(record.crc is not None for record in self._records)
+
     def close(self) -> None:
-        self._source.close()
+        (self.source or self._reader).close()
         self.index = None
+
+    def __enter__(self) -> "TensorFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def _naming(self) -> Iterator[None]:
+        try:
+            with naming(self.path):
+                try:
+                    yield
+                except DamagedRecordError as error:
+                    if key := next(tree.keys_of(error.record, self.index), None):
+                        raise DamagedCheckpointError(f"the data of {key!r} {error.cause}") from None
+                    raise
+        except DamagedCheckpointError as error:
+            if error.damage and self._on_damage:
+                self._on_damage(error.damage)
+            raise
 
     def fill(self, copies: Iterable[Copy]) -> None:
         """Stream into existing tensors, within the buffer size. A DTensor gets its shard."""
-        with _naming(self.path, self.index):
+        with self._naming():
             for share in _shares(into_shards(copies)):
                 self._reader.fill(share)
 
     def chunks(self, stored: StoredTensor, count: int) -> Iterator[torch.Tensor]:
         """Yield a tensor's values in row-major order, `count` at a time, in one reused buffer."""
-        with _naming(self.path, self.index):
+        with self._naming():
             yield from read_chunks(self._reader, stored, count)
 
     def read_run(self, stored: StoredTensor, skipped: int, view: memoryview) -> bool:
@@ -110,14 +117,14 @@ class TensorFile:
         """
         if self.format == "dcp" or stored.swapped or stored.record.deflated_size is not None:
             return False
-        with _naming(self.path, self.index):
+        with self._naming():
             start = (stored.offset + skipped) * stored.dtype.itemsize
             self._reader.read_run(stored.record, start, view)
         return True
 
     def verify(self, share: slice = slice(None)) -> None:
         """Check all data that no read has checked yet, or one rank's share of it."""
-        with _naming(self.path, self.index):
+        with self._naming():
             if self.format == "dcp":
                 self._reader.verify(share)
             else:
@@ -125,14 +132,14 @@ class TensorFile:
 
     def verify_headers(self) -> None:
         """Check the local headers of a zip. A load does without most, but `torch.load` does not."""
-        if self.format == "torch" and torch_reader.is_zip(self._source):
-            with _naming(self.path):
-                zip_reader.read_records(self._source)
+        if self.source and self._kind is Kind.TORCH:
+            with self._naming():
+                zip_reader.read_records(self.source)
 
     def load(self, node: Any) -> Any:
         """Make a part of the index real, on the CPU."""
         done: dict[int, Any] = {}
-        with _naming(self.path, self.index):
+        with self._naming():
             return tree.substitute(node, _Builder(self._reader, done), done)
 
 
@@ -167,12 +174,12 @@ class _Builder:
             raise DamagedCheckpointError(f"{name} rejects what it holds ({error})") from error
 
 
-def _storage(reader: Reader, storage: tree.StoredStorage) -> Any:
-    stored = storage.as_tensor()
+def _storage(reader: Reader, node: tree.StoredStorage) -> Any:
+    stored = node.as_tensor()
     # Quantized dtypes cannot be copied as such, so read integers of their width.
     if "qint" in str(stored.dtype) or "quint" in str(stored.dtype):
         stored.dtype = torch.uint8 if stored.dtype.itemsize == 1 else torch.int32
-    return torch_private.typed_storage(reader.load(stored), storage.dtype)
+    return torch_private.typed_storage(reader.load(stored), node.dtype)
 
 
 def _make(
@@ -202,20 +209,18 @@ def _make(
     return made
 
 
-def verify_if_zip(source: Source, options: StreamOptions) -> None:
+def verify_own_checksums(source: Source, options: StreamOptions) -> None:
     """Check a file of unknown format, as far as it has checksums of its own."""
-    with _naming(source.path):
-        if is_surely_safetensors(source.read(0, START_SIZE)):
+    kind = kind_of(source)
+    with naming(source.path):
+        if kind is Kind.SAFETENSORS:
             records = safetensors_file.read_records(source, options.verify)
-            Reader(source, options).verify(records.values())
-            return
-        try:
-            records = zip_reader.read_records(source, limited=False)
-        except DamagedCheckpointError as error:
-            is_foreign = isinstance(error, zip_reader.UnsupportedZipError)
-            if torch_reader.starts_with_index(source) or (
-                torch_reader.is_zip(source) and not is_foreign
-            ):
-                raise
-            return
+        else:
+            try:
+                records = zip_reader.read_records(source, limited=False)
+            except DamagedCheckpointError as error:
+                is_foreign = isinstance(error, zip_reader.UnsupportedZipError)
+                if kind is Kind.TORCH or (kind is Kind.OTHER_ZIP and not is_foreign):
+                    raise
+                return
         Reader(source, options).verify(records.values())

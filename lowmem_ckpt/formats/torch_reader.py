@@ -1,7 +1,6 @@
 """A file from `torch.save` to an index. It is a zip since torch 1.6, and was pickles before."""
 
 import contextlib
-import pickle
 import re
 import struct
 import sys
@@ -14,6 +13,7 @@ import torch
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.errors import DamagedCheckpointError, UnsafeCheckpointError
 from lowmem_ckpt.formats import limits, pickle_machine, zip_reader
+from lowmem_ckpt.formats.kinds import TORCH_INDEX, Kind, kind_of
 from lowmem_ckpt.formats.limits import MAX_DIMENSIONS, MAX_INT64
 from lowmem_ckpt.formats.pickle_machine import Repeat, expect
 from lowmem_ckpt.formats.tree import (
@@ -24,7 +24,7 @@ from lowmem_ckpt.formats.tree import (
     count_values,
     share_versions,
 )
-from lowmem_ckpt.streaming.source import Source
+from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.streaming.stored import DamagedRecordError, Record, StoredTensor
 
 DTYPE_NAME = "numpy.dtype"
@@ -38,8 +38,6 @@ _NUMERIC = re.compile(r"[biufc]\d\d?")
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _OLD_NAMES = {"builtins.long": "builtins.int", "builtins.unicode": "builtins.str"}
 
-_INDEX = "data.pkl"
-_OLD_MAGIC = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)[2:-1]
 _OLD_COUNT = struct.Struct("<q")
 
 
@@ -285,34 +283,14 @@ def _user_globals() -> dict[str, Any]:
     return names
 
 
-def is_zip(source: Source) -> bool:
-    return source.read(0, len(zip_reader.MAGIC)) == zip_reader.MAGIC
-
-
-def starts_with_index(source: Source) -> bool:
-    """Whether torch wrote this zip. The answer survives damage to its start or to its end."""
-    if zip_reader.first_name(source).endswith(f"/{_INDEX}".encode()):
-        return True
-    return zip_reader.first_name_in_directory(source).endswith(f"/{_INDEX}")
-
-
-def is_old_format(source: Source) -> bool:
-    # Newer pickle protocols put a frame header before the number.
-    return _OLD_MAGIC in source.read(0, 32)
-
-
-def is_torch_file(source: Source) -> bool:
-    return is_zip(source) or starts_with_index(source) or is_old_format(source)
-
-
 def read_contents(source: Source, verify: bool) -> Contents:
     """Read a file's structure, and none of its tensor data."""
-    if is_zip(source):
+    if source.read(0, len(zip_reader.MAGIC)) == zip_reader.MAGIC:
         index, used = _read_zip(source, verify)
         share_versions(index)
         # Only now, when the pickle and the names of the records have made room.
         return Contents(index, list(dict.fromkeys(used)))
-    if is_old_format(source):
+    if kind_of(source) is Kind.OLD_TORCH:
         return _read_old_format(source)
     if source.size == 0:
         raise DamagedCheckpointError("it is empty")
@@ -325,11 +303,11 @@ def read_contents(source: Source, verify: bool) -> Contents:
 def _read_zip(source: Source, verify: bool) -> tuple[Any, list[Record]]:
     """Return the index, and the record of each of its storages."""
     records = zip_reader.read_records(source, derive=verify)
-    ending = f"/{_INDEX}"
-    indexes = [name for name in records if name.endswith(ending) or name == _INDEX]
+    ending = f"/{TORCH_INDEX}"
+    indexes = [name for name in records if name.endswith(ending) or name == TORCH_INDEX]
     if len(indexes) != 1:
-        raise DamagedCheckpointError(f"it is a zip with {len(indexes)} records named {_INDEX}")
-    folder = indexes[0].removesuffix(_INDEX)
+        raise DamagedCheckpointError(f"it is a zip with {len(indexes)} records named {TORCH_INDEX}")
+    folder = indexes[0].removesuffix(TORCH_INDEX)
     byteorder = b"little"
     if marker := records.get(f"{folder}byteorder"):
         byteorder = zip_reader.read_whole(source, marker, verify)

@@ -6,28 +6,29 @@ from typing import Any
 
 import torch
 
-from lowmem_ckpt.errors import Path, UnwritableError
+from lowmem_ckpt import storage
+from lowmem_ckpt.errors import AnyPath, UnwritableError
 from lowmem_ckpt.formats import safetensors_file, torch_writer
 from lowmem_ckpt.formats.drafts import Draft, Layout, Written
+from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Memory, segment_of, size_of
-from lowmem_ckpt.streaming.sink import Sink
 from lowmem_ckpt.streaming.snapshot import Shared, take_snapshot
-from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.writer import Comparer, DiffersError
-from lowmem_ckpt.threads import closing_surely
 
 _DRAFTERS = {"torch": torch_writer.draft, "safetensors": safetensors_file.draft}
 FORMATS = tuple(_DRAFTERS)
 
 
-def write_file(obj: Any, path: Path, options: StreamOptions, format: str = "torch") -> Written:
+def write_file(obj: Any, path: AnyPath, options: StreamOptions, format: str = "torch") -> Written:
     """Write and sync, within `options.buffer_size` of host memory."""
     return prepare(obj, format, path).write(path, options)
 
 
-def prepare(obj: Any, format: str = "torch", name: Path = "this file") -> "Prepared":
-    """Fix all but the tensor data. Equal state gives equal bytes. `name` is for errors."""
+def prepare(
+    obj: Any, format: str, name: AnyPath, advice: str = "Use the torch format."
+) -> "Prepared":
+    """Fix all but the tensor data. Equal state gives equal bytes. The last two are for errors."""
     if format not in FORMATS:
         raise ValueError(f"format must be one of {FORMATS}, not {format!r}")
     try:
@@ -38,7 +39,7 @@ def prepare(obj: Any, format: str = "torch", name: Path = "this file") -> "Prepa
         ) from None
     except UnwritableError as error:
         raise UnwritableError(
-            f"The state for {name} cannot be written: {error}. Use the torch format."
+            f"The state for {name} cannot be written: {error}. {advice}"
         ) from None
 
 
@@ -71,11 +72,11 @@ class Prepared:
             )
             self._process = os.getpid()
 
-    def write(self, path: Path, options: StreamOptions) -> Written:
+    def write(self, path: AnyPath, options: StreamOptions) -> Written:
         """Write and sync. A snapshot is freed, even by a write that fails."""
         try:
             layout = self._layout()
-            with closing_surely(lambda: Sink(path)) as sink:
+            with storage.creating(path) as sink:
                 written = layout.write(sink, options)
                 sink.sync()
             return written
@@ -84,10 +85,10 @@ class Prepared:
                 self._unspent().contents.clear()
                 self._draft = self._copies = None
 
-    def equals(self, path: Path, options: StreamOptions) -> Written | None:
-        """Return what `write` would, if the file at `path` holds those very bytes already."""
+    def equals(self, source: Source, options: StreamOptions) -> Written | None:
+        """Return what `write` would, if a file holds those very bytes already."""
         layout = self._layout()
-        with contextlib.suppress(DiffersError, OSError), contextlib.closing(Source(path)) as source:
+        with contextlib.suppress(DiffersError):
             if layout.resembles(source):
                 return layout.write(Comparer(source, options), options)
         return None

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 from zlib_ng import zlib_ng
 
-from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError
+from lowmem_ckpt.errors import DamagedCheckpointError
 from lowmem_ckpt.formats import limits
-from lowmem_ckpt.streaming.source import Inflater, Source
-from lowmem_ckpt.streaming.stored import DamagedRecordError, Record
+from lowmem_ckpt.storage.interface import Source
+from lowmem_ckpt.streaming.stored import DamagedRecordError, Inflater, Record
 
 # name, name as stored, flags, method, CRC32, size in the file, size, offset of the local header
-Entry = tuple[str, bytes, int, int, int, int, int, int]
+_Listed = tuple[str, bytes, int, int, int, int, int, int]
 
 _ENTRY = struct.Struct("<4s2xBxHH4x3I3H8xI")
 _ENTRY_MAGIC = b"PK\x01\x02"
@@ -71,7 +71,7 @@ class Directory:
         if limited and self.rough_count > limits.MAX_TENSORS + _OTHER_RECORDS:
             raise limits.beyond("tensors", limits.MAX_TENSORS)
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[_Listed]:
         data, shift, unpack, fixed = self._data, self._shift, _ENTRY.unpack_from, _ENTRY.size
         position, length = 0, len(data)
         try:
@@ -94,17 +94,23 @@ class Directory:
             raise _broken(error) from None
 
 
-def _read_end(source: Source) -> tuple[int, int, int]:
-    """Return where the directory ends, and the size and offset that are stated for it."""
+def _find_end(source: Source) -> tuple[int, bytearray, int] | None:
+    """Return the offset and the bytes of the file's tail, and where the end record is in that."""
     for comment in (0, _MAX_COMMENT):
         start = max(0, source.size - _LONG_END.size - _END.size - comment)
         tail = source.read(start, source.size - start)
         last = len(tail) - _END.size
         at = tail.rfind(_END_MAGIC, max(0, last - comment), max(0, last + len(_END_MAGIC)))
         if at >= 0:
-            break
-    else:
+            return start, tail, at
+    return None
+
+
+def _read_end(source: Source) -> tuple[int, int, int]:
+    """Return where the directory ends, and the size and offset that are stated for it."""
+    if not (found := _find_end(source)):
         raise _broken("it has no end record")
+    start, tail, at = found
     if at >= _LONG_END.size:
         magic, size, offset, locator, disk, disks = _LONG_END.unpack_from(tail, at - _LONG_END.size)
         if locator == _LOCATOR_MAGIC and (disk or disks > 1):
@@ -188,12 +194,8 @@ def first_name(source: Source) -> bytes:
     return bytes(source.read(_LOCAL_HEADER.size, length)) if length < 1024 else b""
 
 
-def first_name_in_directory(source: Source) -> str:
-    """Return the name of the record that starts the file, as a zip directory at its end has it."""
-    try:
-        return next((name for name, *_, offset in Directory(source, True) if offset == 0), "")
-    except CheckpointError:
-        return ""
+def has_end(source: Source) -> bool:
+    return _find_end(source) is not None
 
 
 def read_whole(source: Source, record: Record, verify: bool) -> bytes:
@@ -226,7 +228,7 @@ def _note_packing(record: Record, flags: int, method: int, packed: int) -> None:
 def _locate(source: Source, headers: list[_Header]) -> None:
     """Set the offset of each record from its local header."""
     groups = list(_neighbours(headers))
-    for start, end, _ in groups:
+    for start, end, _ in groups[1:]:
         source.prefetch(start, end - start)
     for start, end, group in groups:
         data = source.read(start, end - start)

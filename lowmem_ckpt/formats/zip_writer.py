@@ -9,10 +9,9 @@ from zlib_ng import zlib_ng
 
 from lowmem_ckpt.formats import zip_reader
 from lowmem_ckpt.formats.drafts import Written
+from lowmem_ckpt.storage.interface import Sink, Source
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Segment
-from lowmem_ckpt.streaming.sink import Destination
-from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.writer import combined_crc, write_segments
 
 # A size, offset or count from these on is kept in a zip64 field.
@@ -54,7 +53,7 @@ class ZipWriter:
     def resembles(self, source: Source) -> bool:
         return source.size == self._directory_offset + len(self._directory())
 
-    def write(self, sink: Destination, options: StreamOptions) -> Written:
+    def write(self, sink: Sink, options: StreamOptions) -> Written:
         write_segments(sink, self._segments, options)
         directory, offset = self._directory(), self._directory_offset
         sink.write([memoryview(directory)], offset)

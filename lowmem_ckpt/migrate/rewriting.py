@@ -17,8 +17,7 @@ from pathlib import Path
 
 from lowmem_ckpt.migrate import python_files, yaml_files
 from lowmem_ckpt.migrate.edits import Finding, UnreadableError
-from lowmem_ckpt.store.durable import write_all
-from lowmem_ckpt.syncing import sync_descriptor
+from lowmem_ckpt.storage.local import sync_descriptor
 
 # With fewer, starting a process costs more than it saves.
 _FILES_PER_PROCESS = 32
@@ -178,11 +177,10 @@ def _replace_file(path: Path, old: bytes, new: bytes) -> None:
     status = path.stat()
     descriptor, name = tempfile.mkstemp(prefix=".migrate-", dir=path.parent)
     try:
-        try:
-            write_all(descriptor, new)
+        with open(descriptor, "wb") as file:
+            file.write(new)
+            file.flush()
             sync_descriptor(descriptor)
-        finally:
-            os.close(descriptor)
         if hasattr(os, "chown"):
             # Only root can keep the owner, but any member can keep the group.
             for owner in (-1, status.st_uid):

@@ -1,6 +1,5 @@
 """Rewrites one HyperPyYAML file. It is parsed only: nothing is constructed or included."""
 
-import codecs
 import contextlib
 import re
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
+from lowmem_ckpt import text_files
 from lowmem_ckpt.migrate.edits import Edits, Span, UnreadableError
 from lowmem_ckpt.migrate.names import (
     AVERAGE_ON_CPU,
@@ -25,7 +25,7 @@ from lowmem_ckpt.migrate.names import (
 
 _TAG = re.compile(r"!(?:new|name|apply|applyref|module):([\w.]+)")
 _COLON = re.compile(r"(?:[ \t]*:)?")
-_UTF_16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+
 # Bytes of other encodings, and what only some parsers take for a line end.
 _UNPARSABLE = re.compile("[\x7f-\x9f\u2028\u2029\udc80-\udcff]")
 
@@ -59,7 +59,7 @@ class _Node:
 
 def decode(data: bytes) -> tuple[str, str]:
     """Bytes that are not UTF-8, such as accents in a Windows code page, pass through unchanged."""
-    encoding = _UTF_16.get(data[:2], "utf-8")
+    encoding = text_files.encoding_of(data)
     try:
         return data.decode(encoding, "surrogateescape"), encoding
     except UnicodeDecodeError as error:

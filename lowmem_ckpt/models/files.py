@@ -2,9 +2,9 @@
 
 import contextlib
 import errno
+import fnmatch
 import json
 import logging
-import os
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -14,16 +14,23 @@ from typing import Any
 
 import torch
 
-from lowmem_ckpt import torch_private
-from lowmem_ckpt.errors import CheckpointError, UnsafeCheckpointError, damaged, unsafe
+from lowmem_ckpt import storage, torch_private
+from lowmem_ckpt.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    UnsafeCheckpointError,
+    damaged,
+    printable,
+    unsafe,
+)
 from lowmem_ckpt.formats.kinds import is_sharded_folder
-from lowmem_ckpt.formats.tensor_file import TensorFile, is_tensor_file
+from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import as_stored_tensor, has_text_keys, substitute
 from lowmem_ckpt.state import frozen
-from lowmem_ckpt.state.mismatch import printable
+from lowmem_ckpt.store import meta
+from lowmem_ckpt.store.checkpoint import PREFIX, Entry, StoredCheckpoint
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.plan import Copy
-from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import StoredTensor
 
 logger = logging.getLogger(__name__)
@@ -43,6 +50,10 @@ _HUB_NAMES = [
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 _BLOB = re.compile(r"/blobs/([0-9a-f]{2}/)?[0-9a-f]{64}$")
 _LFS_POINTER = b"version https://git-lfs"
+
+
+class _NoStateDictError(CheckpointError):
+    pass
 
 
 class ModelFiles:
@@ -106,23 +117,24 @@ def open_model_files(
     path: Path, rate: Rating, children: Collection[str], stack: contextlib.ExitStack
 ) -> ModelFiles:
     """Open a file, an index or a folder. `stack` closes what was opened."""
-    if path.is_dir() and not is_sharded_folder(path):
-        if hub_files := [path / name for name in _HUB_NAMES if os.path.lexists(path / name)]:
-            path = next(filter(Path.exists, hub_files), hub_files[0])
-        elif recoverables := sorted(path.glob("*.ckpt")):
-            files = _choose_recoverable(path, recoverables, rate, children, stack)
+    if storage.is_folder(path) and not is_sharded_folder(path):
+        stored = StoredCheckpoint(path)
+        if hub_files := [path / name for name in _HUB_NAMES if name in stored.names]:
+            path = next(filter(storage.exists, hub_files), hub_files[0])
+        elif stored.files:
+            files = _choose_recoverable(stored, rate, children, stack)
             logger.info("Loading the model from %s.", files.path)
             return files
         else:
-            path = _only_weights(path)
-    if not path.exists():
+            path = _only_weights(path, sorted(stored.names))
+    if not storage.exists(path):
         cause = "No such file or folder (download a hub model first, with snapshot_download)"
-        if path.is_symlink():
+        if storage.is_link(path):
             cause = "The target of this link is missing"
         raise FileNotFoundError(errno.ENOENT, cause, str(path))
     if path.suffix == ".json":
         return _open_shards(path, stack)
-    return _joined(path, _with_rest(_open_state_dict(path, stack), stack))
+    return _joined(path, _open_parts(Entry.at(path), stack))
 
 
 def _joined(path: Path, parts: list[TensorFile], prefix: str = "") -> ModelFiles:
@@ -132,44 +144,42 @@ def _joined(path: Path, parts: list[TensorFile], prefix: str = "") -> ModelFiles
     return files
 
 
-def _with_rest(file: TensorFile, stack: contextlib.ExitStack) -> list[TensorFile]:
-    """With `frozen="skip"`, an `AdaptedModel` keeps its buffers in a second file."""
-    path = Path(file.path)
-    if path.suffix == ".ckpt" and (rest := path.with_suffix(".rest")).exists():
-        return [file, _open_state_dict(rest, stack)]
-    return [file]
+def _open_parts(entry: Entry, stack: contextlib.ExitStack) -> list[TensorFile]:
+    return [_open_state_dict(part, stack) for part in entry.parts]
 
 
-def _open(path: Path, stack: contextlib.ExitStack) -> TensorFile:
-    if path.is_file():
-        with open(path, "rb") as start:
-            if start.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise CheckpointError(f"{path} is only a Git LFS pointer. Run `git lfs pull`.")
-    return stack.enter_context(contextlib.closing(TensorFile(path, StreamOptions())))
-
-
-def _open_state_dict(path: Path, stack: contextlib.ExitStack) -> TensorFile:
-    file = _open(path, stack)
+def _open_state_dict(entry: Entry, stack: contextlib.ExitStack) -> TensorFile:
+    try:
+        file = stack.enter_context(entry.open(StreamOptions()))
+    except DamagedCheckpointError:
+        if storage.is_file(entry.path) and _is_lfs_pointer(entry.path):
+            message = f"{entry.path} is only a Git LFS pointer. Run `git lfs pull`."
+            raise CheckpointError(message) from None
+        raise
     if not has_text_keys(file.index):
-        raise CheckpointError(f"{path} holds no state dict of a module.")
+        raise _NoStateDictError(f"{entry.path} holds no state dict of a module.")
     return file
 
 
-def _only_weights(folder: Path) -> Path:
+def _is_lfs_pointer(path: Path) -> bool:
+    with storage.open_source(path) as source:
+        return source.read(0, len(_LFS_POINTER)) == _LFS_POINTER
+
+
+def _only_weights(folder: Path, names: list[str]) -> Path:
     """Find weights under another name, such as `model.fp16.safetensors`."""
     for pattern in ("*.index*.json", "*.safetensors", "*.bin", "*.pt", "*.pth"):
-        found = sorted(
-            path
-            for path in folder.glob(pattern)
-            if path.exists() and not path.name.startswith((".", "training_args", "tf_", "flax_"))
-        )
+        others = (".", "training_args", "tf_", "flax_")
+        paths = [folder / n for n in fnmatch.filter(names, pattern) if not n.startswith(others)]
+        found = list(filter(storage.exists, paths))
         if any(_SHARD.search(path.name) for path in found):
             raise CheckpointError(f"{folder} has shards, but no `*{_INDEX_SUFFIX}` to list them.")
         if len(found) > 1:
             raise CheckpointError(f"{folder} holds {_names(found)}. Pass the path of one of them.")
         if found:
             return found[0]
-    if checkpoints := sorted(path.parent for path in folder.glob("CKPT*/CKPT.yaml")):
+    inner = [folder / name for name in names if name.startswith(PREFIX)]
+    if checkpoints := [path for path in inner if storage.exists(path / meta.FILE_NAME)]:
         raise CheckpointError(
             f"{folder} holds checkpoints: {_names(checkpoints)}. Pass the path of one of them."
         )
@@ -182,26 +192,25 @@ def _names(paths: list[Path]) -> str:
 
 
 def _choose_recoverable(
-    folder: Path,
-    paths: list[Path],
+    stored: StoredCheckpoint,
     rate: Rating,
     children: Collection[str],
     stack: contextlib.ExitStack,
 ) -> ModelFiles:
     """Take the file that suits the model best, or one file for each of its `children`."""
+    folder, paths = stored.path, sorted(stored.files.values())
     usual = folder / "model.ckpt"
     opened = {}
     # If this one is damaged, a sound copy such as `ema.ckpt` must not quietly take its place.
     if usual in paths:
-        opened[usual] = _with_rest(_open_state_dict(usual, stack), stack)
+        opened[usual] = _open_parts(Entry(stored, usual), stack)
         if rate(files := _joined(usual, opened[usual])) == (1, 1):
             return files
-    for path in paths:
-        if path not in opened and _holds_tensors(path):
-            # A hook's own file may name any class. It is no module's state dict then.
-            with contextlib.suppress(UnsafeCheckpointError):
-                if has_text_keys((file := _open(path, stack)).index):
-                    opened[path] = _with_rest(file, stack)
+    for entry in (Entry(stored, path) for path in paths if path not in opened):
+        # A hook's own file may name any class. It is no module's state dict then.
+        with contextlib.suppress(UnsafeCheckpointError, _NoStateDictError):
+            if entry.holds_tensors(if_blank=True):
+                opened[entry.path] = _open_parts(entry, stack)
 
     options = [_joined(path, parts) for path, parts in opened.items()]
     by_child = ModelFiles(folder)
@@ -224,28 +233,20 @@ def _choose_recoverable(
     )
 
 
-def _holds_tensors(path: Path) -> bool:
-    if not path.is_file():
-        return is_sharded_folder(path)
-    with contextlib.closing(Source(path)) as source:
-        # An empty file may be the one that is wanted, after a crash.
-        return not source.size or is_tensor_file(source)
-
-
 def _open_shards(index_path: Path, stack: contextlib.ExitStack) -> ModelFiles:
     keys_by_shard: dict[Path, list[str]] = {}
     weight_map = _read_weight_map(index_path)
     shards = {name: _shard_path(index_path, name) for name in dict.fromkeys(weight_map.values())}
     for key, name in weight_map.items():
         keys_by_shard.setdefault(shards[name], []).append(key)
-    if missing := [path for path in keys_by_shard if not path.is_file()]:
+    if missing := [path for path in keys_by_shard if not storage.is_file(path)]:
         raise CheckpointError(
             f"{index_path} lists shards that are missing: {_names(missing)}. "
             "Download or copy them again."
         )
     files = ModelFiles(index_path)
     for path, keys in keys_by_shard.items():
-        file = _open_state_dict(path, stack)
+        file = _open_state_dict(Entry.at(path), stack)
         if absent := [key for key in keys if key not in file.index]:
             raise CheckpointError(
                 f"{path} lacks {absent[0]!r}, which {index_path.name} says it has. "
@@ -258,7 +259,7 @@ def _open_shards(index_path: Path, stack: contextlib.ExitStack) -> ModelFiles:
 
 def _read_weight_map(path: Path) -> dict[str, str]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(storage.read(path))
     except (RecursionError, ValueError) as error:
         raise damaged(path, f"it is not valid JSON ({error})") from None
     weight_map = content.get("weight_map") if isinstance(content, dict) else None
@@ -273,7 +274,7 @@ def _shard_path(index_path: Path, name: str) -> Path:
     if written.anchor or ".." in written.parts or "\0" in name or not written.parts:
         raise unsafe(index_path, f"it names {name!r}, which is no file inside its folder.")
     path = index_path.parent / PurePosixPath(*written.parts)
-    if path.exists() and not _is_trusted_target(target := path.resolve(), index_path):
+    if storage.exists(path) and not _is_trusted_target(target := storage.resolve(path), index_path):
         raise unsafe(
             index_path,
             f"{name!r} is a link to {printable(str(target))}, outside its folder. "
@@ -284,15 +285,15 @@ def _shard_path(index_path: Path, name: str) -> Path:
 
 def _is_trusted_target(target: Path, index_path: Path) -> bool:
     """A link may end in the index's folder, beside the index's own target, or in the hub cache."""
-    folder = index_path.parent.resolve()
+    folder = storage.resolve(index_path.parent)
     trusted = [folder]
     for parent in folder.parents:
         # The cache has `blobs` beside each model's `snapshots`, and one more for all models.
         if parent.name == "snapshots":
-            trusted += [(above / "blobs").resolve() for above in parent.parents[:2]]
+            trusted += [storage.resolve(above / "blobs") for above in parent.parents[:2]]
     return (
         any(map(target.is_relative_to, trusted))
-        or target.parent == index_path.resolve().parent
+        or target.parent == storage.resolve(index_path).parent
         # Older clients fill `local_dir` with a copy of the index, and links to the cache.
         or bool(_BLOB.search(target.as_posix()))
     )

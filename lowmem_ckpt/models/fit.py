@@ -8,9 +8,10 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from lowmem_ckpt import torch_private
-from lowmem_ckpt.errors import CheckpointMismatchError
+from lowmem_ckpt.errors import CheckpointMismatchError, conclude
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import as_stored_tensor
+from lowmem_ckpt.interrupts import UNCHANGED
 from lowmem_ckpt.models import hub
 from lowmem_ckpt.models.files import ModelFiles
 from lowmem_ckpt.models.weights import (
@@ -21,7 +22,7 @@ from lowmem_ckpt.models.weights import (
     named_tensors,
 )
 from lowmem_ckpt.state import frozen
-from lowmem_ckpt.state.keys import advice_on_keys, fit_wrappers
+from lowmem_ckpt.state.keys import advice_on_keys, fit_wrappers, match_keys
 from lowmem_ckpt.state.mismatch import mismatch
 from lowmem_ckpt.state.module_check import (
     MISSING,
@@ -34,11 +35,6 @@ from lowmem_ckpt.state.module_check import (
     walk,
 )
 from lowmem_ckpt.streaming.stored import StoredTensor, is_dense
-
-# SpeechBrain's own renames. This layer cannot import them, so a test compares the two.
-_MISSPELT = {".mutihead_attn": ".multihead_attn", ".convs_intermedite": ".convs_intermediate"}
-_OLD_LAYER_NORM = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
-_WEIGHT_NORM = {"original0": "_g", "original1": "_v"}
 
 REBUILD = "Build the model as it was when it was saved."
 STAYS_ON_META = "would stay on the meta device"
@@ -77,9 +73,10 @@ class Names:
         metadata = torch_private.get_metadata(fitted)
         live = self.expected | self.tensors
         names, converted = hub.current_names(self.model, fitted, live)
-        for key, name in names.items():
-            if name not in live and not self.is_up_to_hooks(key):
-                names[key] = next((other for other in _spellings(key) if other in live), key)
+        strays = [k for k, name in names.items() if name not in live and not self.is_up_to_hooks(k)]
+        if strays:
+            pairs = match_keys(strays, live, respells=True).pairs
+            names.update({key: pairs.get(key, key) for key in strays})
         uses = Counter(names.values())
         renamed = OrderedDict((n if uses[n] == 1 else k, fitted[k]) for k, n in names.items())
         if metadata is not None:
@@ -95,19 +92,6 @@ class Names:
             stored, tensor = as_stored_tensor(saved[key]), self.tensors.get(key)
             found += not stored or tensor is None or is_lazy(tensor) or stored.shape == tensor.shape
         return found / max(1, len(self.expected)), found / max(1, len(saved) + len(files.left_out))
-
-
-def _spellings(key: str) -> Iterator[str]:
-    """Yield what SpeechBrain, transformers 4 and torch's two `weight_norm`s may call a key."""
-    for old, new in (_MISSPELT | _OLD_LAYER_NORM).items():
-        key = key.replace(old, new)
-    yield key
-    *path, leaf = key.split(".")
-    for original, suffix in _WEIGHT_NORM.items():
-        if leaf.endswith(suffix):
-            yield ".".join([*path, "parametrizations", leaf.removesuffix(suffix), original])
-        if leaf == original and path[-2:-1] == ["parametrizations"]:
-            yield ".".join([*path[:-2], path[-1] + suffix])
 
 
 class Fit:
@@ -138,7 +122,7 @@ class Fit:
 
     def mismatch(self, problems: list[Any], advice: str) -> CheckpointMismatchError:
         name = type(self._model).__name__
-        return mismatch(self._files.path, name, problems, f"{advice} Nothing was changed.")
+        return conclude(mismatch(self._files.path, name, problems, advice), UNCHANGED)
 
     def has_values(self, weight: Weight) -> bool:
         """Whether the files fill a weight under one of its names."""

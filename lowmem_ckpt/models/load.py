@@ -17,9 +17,9 @@ from lowmem_ckpt.models.device_maps import DeviceMap, Layout
 from lowmem_ckpt.models.files import ModelFiles, open_model_files
 from lowmem_ckpt.models.fit import COUNTER, GIVE_VALUES, REBUILD, STAYS_ON_META, Fit, Names
 from lowmem_ckpt.models.weights import Weight, has_plain_storage
-from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint, mismatch
+from lowmem_ckpt.state.mismatch import mismatch
 from lowmem_ckpt.state.module_check import walk
-from lowmem_ckpt.state.modules import stream_into
+from lowmem_ckpt.state.modules import fill_module
 from lowmem_ckpt.streaming.memory import ALIGNMENT, allocate
 from lowmem_ckpt.streaming.stored import contiguous_stride, is_dense
 
@@ -88,12 +88,7 @@ def _fill(
     open_keys = set(hub.unexcused_missing(model, absent)) - fit.settled - set(fit.missing)
     files.index = fit.saved
     files.index.update({key: tensors[key] for key in absent if key not in open_keys})
-    try:
-        result = stream_into(cast(TensorFile, files), model, strict)
-    except RuntimeError as error:
-        if not is_torch_complaint(error):
-            raise
-        raise as_mismatch(files.path, title, error, REBUILD) from None
+    result = fill_module(cast(TensorFile, files), model, title, strict, REBUILD)
     # An override need not pass torch's result on.
     missing, unexpected = result if isinstance(result, tuple) else ([], [])
 

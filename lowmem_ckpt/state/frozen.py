@@ -6,14 +6,16 @@ The fingerprints travel in the state dict's metadata, which torch saves and othe
 import hashlib
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from lowmem_ckpt import torch_private
+from lowmem_ckpt.errors import UsageError
+from lowmem_ckpt.formats.tree import has_text_keys
 from lowmem_ckpt.state.handles import can_stream_into
-from lowmem_ckpt.state.keys import without_wrappers
+from lowmem_ckpt.state.keys import corrected, match_keys
 from lowmem_ckpt.streaming.writer import hash_each
 
 # No module has this path.
@@ -58,9 +60,7 @@ def parameters_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 def counterparts(module: torch.nn.Module, keys: Mapping[str, object]) -> dict[str, torch.Tensor]:
     """Return the module's parameter for each of `keys` that has one, with or without wrappers."""
     live = parameters_of(module)
-    bare = {without_wrappers(key): parameter for key, parameter in live.items()}
-    found = {key: live.get(key, bare.get(without_wrappers(key))) for key in keys}
-    return {key: parameter for key, parameter in found.items() if parameter is not None}
+    return {key: live[name] for key, name in match_keys(keys, live).pairs.items()}
 
 
 def remember(module: torch.nn.Module) -> None:
@@ -112,3 +112,27 @@ def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     else:
         for part in tensor.unbind():
             yield from _pieces(part)
+
+
+def renamed(states: list[tuple[Any, Callable[[str], str]]]) -> OrderedDict[str, Any]:
+    """Join states, each with a function for its keys. Versions and fingerprints are renamed too."""
+    result: OrderedDict[str, Any] = OrderedDict()
+    metadata: OrderedDict[str, Any] = OrderedDict()
+    absent = {}
+    for state, rename in states:
+        for key, value in state.items():
+            if rename(key) in result:
+                raise UsageError(f'Two keys would both become "{rename(key)}".')
+            result[rename(key)] = value
+        absent.update({rename(key): value for key, value in left_out(state).items()})
+        # A wrapper comes before what it wraps, so the inner entry wins.
+        for path, entry in torch_private.get_metadata(leave_out(state, {})).items():
+            metadata[rename(f"{path}." if path else "")[:-1]] = entry
+    torch_private.set_metadata(result, metadata)
+    return leave_out(result, absent)
+
+
+def with_corrected_keys(state: Any) -> Any:
+    """Rename what each load of SpeechBrain's renames."""
+    is_misspelt = has_text_keys(state) and any(corrected(key) != key for key in state)
+    return renamed([(state, corrected)]) if is_misspelt else state

@@ -1,12 +1,10 @@
-"""Which saved key goes to which live one.
-
-A user's hook may look for those names itself, so it gets the keys as they were saved. They are
-fitted once it has run.
-"""
+"""Which saved key goes to which live one: wrappers, old spellings, ties and `skip=`."""
 
 import contextlib
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -14,21 +12,113 @@ import torch
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.state.module_check import expected_keys
 
+# What DDP and `torch.compile` put before the keys of what they wrap.
 _WRAPPERS = ("module", "_orig_mod")
+# SpeechBrain's own renames. This layer cannot import them, so a test compares the two.
+MISSPELT = {".mutihead_attn": ".multihead_attn", ".convs_intermedite": ".convs_intermediate"}
+_OLD_LAYER_NORM = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_WEIGHT_NORM = {"original0": "_g", "original1": "_v"}
 
 
 # Every `weight` of the file is paired with every `weight` of the model.
 _SAMPLE = 200
 
 
+@dataclass(frozen=True)
+class Match:
+    # The live key for each saved one that has one.
+    pairs: dict[str, str]
+    # Saved keys that were named in `skip`, and the others that have no live one.
+    skipped: list[str]
+    unused: list[str]
+    # Live keys that are filled under another name of their tensor, and those that nothing fills.
+    tied: list[str]
+    missing: list[str]
+
+
+def match_keys(
+    saved: Iterable[str],
+    live: Iterable[str],
+    *,
+    skip: Collection[str] = (),
+    tensor_of: Callable[[str], Hashable] | None = None,
+    respells: bool = False,
+) -> Match:
+    """Pair equal keys, then those that differ in wrappers or, with `respells`, in old spellings.
+
+    `tensor_of` gives equal results for live keys that are tied.
+
+    >>> match_keys(["module.a", "b", "head.c"], ["a", "d"], skip=["head"])
+    Match(pairs={'module.a': 'a'}, skipped=['head.c'], unused=['b'], tied=[], missing=['d'])
+    """
+    free = dict.fromkeys(live)
+    pairs, skipped, others, unused = {}, [], [], []
+    for key in saved:
+        if is_skipped(str(key), skip):
+            skipped.append(key)
+        elif key in free:
+            pairs[key] = key
+            del free[key]
+        else:
+            others.append(key)
+    bare = {without_wrappers(key): key for key in free} if others else {}
+    for key in others:
+        name = without_wrappers(str(key))
+        if found := [n for n in (name, *(_spellings(name) if respells else ())) if n in bare]:
+            pairs[key] = bare.pop(found[0])
+            del free[pairs[key]]
+        else:
+            unused.append(key)
+    filled = set(map(tensor_of, pairs.values())) if tensor_of and free else set()
+    tied = dict.fromkeys(key for key in free if tensor_of and tensor_of(key) in filled)
+    return Match(pairs, skipped, unused, list(tied), [key for key in free if key not in tied])
+
+
 def without_wrappers(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+
+
+def is_skipped(key: str, patterns: Collection[str]) -> bool:
+    """A pattern names a key or a module, and may have the wildcards of a shell.
+
+    >>> [is_skipped("head.0.weight", [p]) for p in ("head", "head.*", "*.weight", "hea")]
+    [True, True, True, False]
+    """
+    return any(
+        name == p or fnmatchcase(name, p) or fnmatchcase(name, p.removesuffix(".") + ".*")
+        for p in patterns
+        for name in (key, without_wrappers(key))
+    )
+
+
+def corrected(key: str) -> str:
+    """Return a key as SpeechBrain renames it in each load."""
+    for old, new in MISSPELT.items():
+        key = key.replace(old, new)
+    return key
+
+
+def _spellings(key: str) -> Iterator[str]:
+    """Yield what SpeechBrain, transformers 4 and torch's two `weight_norm`s may call a key."""
+    key = corrected(key)
+    for old, new in _OLD_LAYER_NORM.items():
+        key = key.replace(old, new)
+    yield key
+    *path, leaf = key.split(".")
+    for original, suffix in _WEIGHT_NORM.items():
+        if leaf.endswith(suffix):
+            yield ".".join([*path, "parametrizations", leaf.removesuffix(suffix), original])
+        if leaf == original and path[-2:-1] == ["parametrizations"]:
+            yield ".".join([*path[:-2], path[-1] + suffix])
 
 
 def fit_wrappers(
     saved: Mapping[str, Any], module: torch.nn.Module, hooked: Collection[torch.nn.Module]
 ) -> OrderedDict[str, Any]:
-    """Copy a state dict, with wrapper names fitted to `module`, down to those that are `hooked`."""
+    """Copy a state dict, with wrapper names fitted to `module`, down to those that are `hooked`.
+
+    A user's hook may look for those names itself, so it gets the keys as they were saved.
+    """
     metadata = torch_private.get_metadata(saved)
     renamed = {}
     if _involves_wrappers(saved, module):

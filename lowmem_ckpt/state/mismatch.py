@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lowmem_ckpt.errors import CheckpointMismatchError, Path
+from lowmem_ckpt.errors import AnyPath, CheckpointMismatchError, printable
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import Call, as_stored_tensor
 
 _SHOWN = 5
 # How torch's own reports start, for a module and for an optimizer.
 _TORCH_COMPLAINTS = ("Error(s) in loading state_dict", "loaded state dict")
-_REBUILD = "Build it as it was when it was saved, or load the others by naming them in `only=`."
+REBUILD = "Build it as it was when it was saved, or load the others by naming them in `only=`."
 
 
 def mismatch(
-    path: Path, name: str, problems: Sequence[object], advice: str = _REBUILD
+    path: AnyPath, name: str, problems: Sequence[object], advice: str = REBUILD
 ) -> CheckpointMismatchError:
     lines = [f"  {printable(str(problem))}" for problem in problems[:_SHOWN]]
     if len(problems) > _SHOWN:
@@ -29,15 +29,10 @@ def is_torch_complaint(error: Exception) -> bool:
 
 
 def as_mismatch(
-    path: Path, name: str, complaint: Exception, advice: str = _REBUILD
+    path: AnyPath, name: str, complaint: Exception, advice: str = REBUILD
 ) -> CheckpointMismatchError:
     heading, *details = str(complaint).splitlines()
     return mismatch(path, name, [line.strip() for line in details or [heading]], advice)
-
-
-def printable(text: str) -> str:
-    """Keys come from the file, and must not reach a terminal as control codes."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def describe_tensor(file: TensorFile, value: Any) -> Any:

@@ -12,7 +12,7 @@ from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import Call, as_stored_tensor, has_text_keys, substitute
 from lowmem_ckpt.state.handles import Loading, can_stream_into
 from lowmem_ckpt.state.keys import fit_wrappers, fitting_after_hooks
-from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint, mismatch
+from lowmem_ckpt.state.mismatch import REBUILD, as_mismatch, is_torch_complaint, mismatch
 from lowmem_ckpt.state.module_check import (
     EXTRA_STATE,
     Problem,
@@ -53,18 +53,22 @@ def relies_on_hooks(file: TensorFile, module: torch.nn.Module) -> bool:
     )
 
 
-def restore_module(file: TensorFile, module: torch.nn.Module, name: str) -> None:
-    """Needs the buffer size, and whatever is no dense tensor, on the host."""
+def fill_module(
+    file: TensorFile, module: torch.nn.Module, name: str, strict: bool, advice: str = REBUILD
+) -> Any:
+    """Act as `module.load_state_dict`, and return its missing and unexpected keys.
+
+    This needs the buffer size, and whatever is no dense tensor, on the host.
+    """
     try:
-        stream_into(file, module, strict=True)
+        return _stream_into(file, module, strict)
     except RuntimeError as error:
         if not is_torch_complaint(error):
             raise
-        raise as_mismatch(file.path, name, error) from None
+        raise as_mismatch(file.path, name, error, advice) from None
 
 
-def stream_into(file: TensorFile, module: torch.nn.Module, strict: bool) -> Any:
-    """Act as `module.load_state_dict`, with its errors and its missing and unexpected keys."""
+def _stream_into(file: TensorFile, module: torch.nn.Module, strict: bool) -> Any:
     reshard(module)
     saved = file.index
     copies = _plain_copies(saved, module)

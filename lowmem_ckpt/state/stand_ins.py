@@ -10,7 +10,7 @@ from lowmem_ckpt import torch_private
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.handles import can_stream_into
-from lowmem_ckpt.state.keys import without_wrappers
+from lowmem_ckpt.state.keys import match_keys
 from lowmem_ckpt.state.modules import live_tensors
 
 
@@ -38,11 +38,9 @@ def tied_to_saved(file: TensorFile, module: torch.nn.Module) -> dict[str, torch.
     index = file.index
     if not isinstance(index, dict) or all(key in index for key, _ in live_tensors(module)):
         return {}
-    saved = {without_wrappers(str(key)) for key in index}
     live = dict(live_tensors(module))
-    lacking = {key: tensor for key, tensor in live.items() if without_wrappers(key) not in saved}
-    filled = {_identity(live[key]) for key in live.keys() - lacking.keys()} if lacking else set()
-    return {key: tensor for key, tensor in lacking.items() if _identity(tensor) in filled}
+    tied = match_keys(index, live, tensor_of=lambda key: _identity(live[key])).tied
+    return {key: live[key] for key in tied}
 
 
 def _identity(tensor: torch.Tensor) -> object:

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 import torch
 
 from lowmem_ckpt.errors import CheckpointMismatchError
 from lowmem_ckpt.formats.tensor_file import TensorFile
-from lowmem_ckpt.state.keys import advice_on_keys, without_wrappers
-from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint, mismatch
+from lowmem_ckpt.state.keys import advice_on_keys, is_skipped, match_keys
+from lowmem_ckpt.state.mismatch import mismatch
 from lowmem_ckpt.state.module_check import MISSING, UNEXPECTED, all_expected_keys, has_own_loader
-from lowmem_ckpt.state.modules import problems_of, stream_into
+from lowmem_ckpt.state.modules import fill_module, problems_of
 
 _NAME_IN_SKIP = "To load the rest, name these in `skip=`."
 # BatchNorm makes this one up where a file has none.
@@ -29,19 +28,6 @@ class Report:
     unused: list[str]
 
 
-def matches(key: str, pattern: str) -> bool:
-    """A pattern names a key or a module, and may have the wildcards of a shell.
-
-    >>> [matches("head.0.weight", pattern) for pattern in ("head", "head.*", "*.weight", "hea")]
-    [True, True, True, False]
-    """
-    below = pattern.removesuffix(".") + ".*"
-    return any(
-        name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, below)
-        for name in (key, without_wrappers(key))
-    )
-
-
 class Transfer:
     """Takes the keys to skip out of the file's index."""
 
@@ -50,7 +36,7 @@ class Transfer:
     ) -> None:
         self._file, self._module, self._name, self._skip = file, module, name, skip
         keys = file.index if isinstance(file.index, dict) else ()
-        self._skipped = [key for key in keys if self._is_skipped(str(key))]
+        self._skipped = match_keys(keys, (), skip=skip).skipped
         for key in self._skipped:
             del file.index[key]
 
@@ -70,12 +56,7 @@ class Transfer:
 
     def load(self, has_read: Callable[[], bool]) -> Report:
         """`has_read` tells whether any data has come from the file since this call."""
-        try:
-            result = stream_into(self._file, self._module, strict=False)
-        except RuntimeError as error:
-            if not is_torch_complaint(error):
-                raise
-            raise as_mismatch(self._file.path, self._name, error, _NAME_IN_SKIP) from None
+        result = fill_module(self._file, self._module, self._name, False, _NAME_IN_SKIP)
         # An override need not pass torch's result on.
         missing, unexpected = result if isinstance(result, tuple) else self._guess(has_read())
         return self._report(missing, unexpected)
@@ -83,28 +64,18 @@ class Transfer:
     def _report(self, missing: list[str], unexpected: list[str]) -> Report:
         """Raise if nothing is loaded."""
         live = list(all_expected_keys(self._module))
-        saved = set(map(without_wrappers, map(str, self._file.index)))
-        absent = set(missing)
-        absent.update(k for k in live if k.endswith(_MADE_UP) and without_wrappers(k) not in saved)
+        saved = self._file.index
+        absent = {*missing, *(k for k in match_keys(saved, live).missing if k.endswith(_MADE_UP))}
         loaded = [key for key in live if key not in absent]
-        untouched = [key for key in missing if not self._is_skipped(key)]
-        if not loaded and (saved or untouched) and not self._skips_a_match(live):
+        untouched = [key for key in missing if not is_skipped(key, self._skip)]
+        if not loaded and (saved or untouched) and not match_keys(self._skipped, live).pairs:
             raise self._no_match(live)
         return Report(loaded, self._skipped, untouched, list(unexpected))
 
     def _guess(self, has_read: bool) -> tuple[list[str], list[str]]:
         """Go by the names, unless the override has evidently renamed the keys."""
-        live = {without_wrappers(key): key for key in all_expected_keys(self._module)}
-        saved = {without_wrappers(str(key)): key for key in self._file.index}
-        if has_read and not live.keys() & saved.keys():
-            return [], []
-        return [live[k] for k in live if k not in saved], [saved[k] for k in saved if k not in live]
-
-    def _is_skipped(self, key: str) -> bool:
-        return any(matches(key, pattern) for pattern in self._skip)
-
-    def _skips_a_match(self, live: list[str]) -> bool:
-        return not set(map(without_wrappers, live)).isdisjoint(map(without_wrappers, self._skipped))
+        match = match_keys(self._file.index, all_expected_keys(self._module))
+        return ([], []) if has_read and not match.pairs else (match.missing, match.unused)
 
     def _no_match(self, live: list[str]) -> CheckpointMismatchError:
         saved = self._file.index

@@ -1,75 +1,260 @@
-"""The checkpoints in a folder, with all the damage that shows without reading their data."""
+"""A checkpoint as it is stored, and its entries. Every reader gets at data through these."""
 
+import contextlib
+import dataclasses
+import logging
 import os
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
-from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError
-from lowmem_ckpt.formats import safetensors_header
+from lowmem_ckpt import cleanup, storage
+from lowmem_ckpt.errors import AnyPath, CheckpointError, Damage, damaged, replaced
+from lowmem_ckpt.formats.kinds import is_sharded_folder, kind_of
+from lowmem_ckpt.storage.interface import Source, Status
 from lowmem_ckpt.store import damage, manifest, meta
+from lowmem_ckpt.store.manifest import Change, FileInfo, Manifest
+from lowmem_ckpt.streaming.options import StreamOptions
+
+if TYPE_CHECKING:
+    from lowmem_ckpt.formats.tensor_file import TensorFile
+
+logger = logging.getLogger(__name__)
 
 PREFIX = "CKPT"
 SUFFIX = ".ckpt"
-TORN = "it is missing though older checkpoints have it, so the save was probably cut off"
-
-ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
-_ZIP_END_SIZE = 22
-_MAX_ZIP_COMMENT = 65535
-_ATTEMPTS = 1000
+# Beside `<name>.ckpt`, for what `frozen="skip"` keeps of an adapted model besides its adapters.
+REST_SUFFIX = ".rest"
 
 
-@dataclass
-class Folder:
-    path: Path
-    # None if it cannot be read.
-    meta: dict[str, Any] | None
-    # By the name of the recoverable.
-    files: dict[str, Path]
-    has_manifest: bool
-    # The cause, by the name of the file.
-    damage: dict[str, str] = field(default_factory=dict)
-    # The names of the files that its manifest knows.
-    described: Collection[str] = ()
+class StoredCheckpoint:
+    """What a folder holds. Its meta, its manifest and its notes of damage are each read once.
 
-    def forget_damage_except(self, recoverables: Iterable[str]) -> None:
-        wanted = {name + SUFFIX for name in recoverables}
-        for name in list(self.damage):
-            owner = name.partition("/")[0]
-            if owner.endswith(SUFFIX) and owner not in wanted:
-                del self.damage[name]
+    The folder need not be a checkpoint. Then it has no meta, and nothing is noted in it.
+    """
 
+    def __init__(
+        self, path: Path, log: damage.DamageLog | None = None, names: Collection[str] | None = None
+    ) -> None:
+        """Given the `names` that matter, the folder is not listed."""
+        self.path = path
+        self.names = storage.listing(path).keys() if names is None else names
+        # By the name of the recoverable.
+        self.files = files_of(path, self.names)
+        # Empty if it cannot be read.
+        self.meta: dict[str, Any] = {}
+        self.manifest: Manifest | None = None
+        # The cause, by the name of the file. `store.health` adds what shows without reading data.
+        self.damage: dict[str, str] = {}
+        # What earlier readers have noted.
+        self.recorded: dict[str, str] = {}
+        self._log = log or damage.DamageLog()
+        self._meta_status: Status | None = None
+        self._meta_change = Change.NONE
+        if meta.FILE_NAME in self.names:
+            self._read_description()
+        else:
+            self._read_manifest()
+        self.unixtime: float | None = self.meta.get("unixtime")
 
-@dataclass(frozen=True)
-class Needs:
-    """What a checkpointer expects of a checkpoint, by the names of its recoverables."""
-
-    required: Collection[str] = ()
-    never_empty: Collection[str] = ()
-
-
-def scan(root: Path, needs: Needs, log: damage.DamageLog) -> list[Folder]:
-    """Read all checkpoints. Another process may be saving and deleting meanwhile."""
-    found: dict[tuple[str, int], Folder | None] = {}
-    present = _candidates(root)
-    for _ in range(_ATTEMPTS):
-        for key in present - found.keys():
+    def _read_description(self) -> None:
+        # The meta first. If a save replaces the folder after that, `is_same_save` tells.
+        with storage.open_source(self.path / meta.FILE_NAME) as source:
+            self._meta_status = source.status
             try:
-                found[key] = read_folder(root / key[0], needs, log)
-            except OSError:
-                if key in _candidates(root):
-                    raise
-        # Only a folder that is still there was read in one piece.
-        earlier, present = present, _candidates(root)
-        if earlier == present:
-            break
-    else:
-        # Half a listing could send a reader back to an old checkpoint, or to none.
-        raise CheckpointError(f"The checkpoints in {root} change faster than they can be listed.")
-    folders = [folder for key in sorted(present) if (folder := found.get(key))]
-    _mark_torn(folders, needs)
-    return folders
+                self.meta = meta.decode(bytes(source.read(0, source.size)))
+            except meta.UnreadableMetaError as error:
+                self.damage[meta.FILE_NAME] = str(error)
+            self._read_manifest()
+            self._meta_change = manifest.compare(source, self.described.get(meta.FILE_NAME))
+        self.recorded = self._log.read(self.path, damage.FILE_NAME in self.names)
+
+    def _read_manifest(self) -> None:
+        if manifest.FILE_NAME in self.names:
+            with contextlib.suppress(FileNotFoundError):
+                self.manifest = manifest.decode(storage.read(self.path / manifest.FILE_NAME))
+
+    @property
+    def described(self) -> Mapping[str, FileInfo]:
+        """What the manifest says of each file."""
+        return self.manifest.files if self.manifest else {}
+
+    def entry(self, name: str) -> "Entry":
+        return Entry(self, self.files[name])
+
+    def has_saved(self, name: str) -> bool:
+        """Whether a file is a part of the save, and not one that a user has put there."""
+        return name in self.described or name.partition("/")[0].endswith(SUFFIX)
+
+    def unixtime_now(self) -> float | None:
+        """The time of the save that has this name now. None if there is none."""
+        with contextlib.suppress(OSError):
+            if storage.status(self.path / meta.FILE_NAME) == self._meta_status:
+                return self.unixtime
+        return unixtime_of(self.path)
+
+    def is_same_save(self) -> bool:
+        """A trainer may have deleted it since, or saved another under its name."""
+        return self.unixtime_now() == self.unixtime
+
+    def require_same_save(self) -> None:
+        if not self.is_same_save():
+            raise replaced(self.path)
+
+    def require_known_format(self) -> None:
+        version = self.manifest.version if self.manifest else 1
+        if version > manifest.FORMAT_VERSION and meta.FILE_NAME in self.names:
+            raise CheckpointError(
+                f"{self.path} is in format version {version}, and this release of lowmem_ckpt "
+                f"reads up to version {manifest.FORMAT_VERSION}. Upgrade it."
+            )
+
+    def check_meta(self, verify: bool) -> None:
+        """Raise if `CKPT.yaml` is damaged, and warn if it was edited."""
+        path = self.path / meta.FILE_NAME
+        if meta.FILE_NAME in self.names and not self.meta:
+            raise damaged(path, self.damage[meta.FILE_NAME])
+        if verify and self._meta_change is not Change.NONE:
+            self.report(path, self._meta_change)
+
+    def report(self, path: AnyPath, change: Change) -> None:
+        """Raise for a change that is damage, and warn of an edit."""
+        self.require_same_save()
+        if change.value:
+            raise damaged(path, change.value)
+        logger.warning("%s was edited or replaced after it was saved. It is loaded as it is.", path)
+
+    def record(self, found: Damage) -> None:
+        """Note damage to one of its files, so that a resume skips it and `list` shows it."""
+        if found.path.is_relative_to(self.path):
+            self.record_all({found.path.relative_to(self.path).as_posix(): found.cause})
+
+    def record_all(self, causes: Mapping[str, str]) -> None:
+        self.damage.update(causes)
+        new = {name: cause for name, cause in causes.items() if name not in self.recorded}
+        if new and meta.FILE_NAME in self.names and self.is_same_save():
+            self._log.add(self.path, new)
+            self.recorded.update(new)
+
+    def record_passed(self, names: Collection[str]) -> None:
+        """Lift the notes on files that have passed their checksums."""
+        if self.recorded or damage.FILE_NAME in self.names:
+            self._log.clear(self.path, names)
+            self.recorded = self._log.read(self.path, has_file=True)
+
+
+class Entry:
+    """What was saved for one recoverable: a file with its rest, or a folder.
+
+    Opening it makes the checks that all readers share, and damage that its reads meet is recorded.
+    """
+
+    def __init__(self, checkpoint: StoredCheckpoint, place: Path, path: Any = None) -> None:
+        """`place` is in the checkpoint's folder. `path` is the caller's name for it."""
+        self.checkpoint = checkpoint
+        self.path = place if path is None else path
+        self.is_edited = False
+        # Set by a reader that can do without the rest.
+        self.may_lack_rest = False
+        self._place = place
+        self._name = place.relative_to(checkpoint.path).as_posix()
+        self.info = checkpoint.described.get(self._name)
+
+    @classmethod
+    def at(cls, path: Any, known: StoredCheckpoint | None = None) -> "Entry":
+        """Return the entry for any path. It may lie in a checkpoint, or be a link into one."""
+        place = Path(path)
+        if known and place.parent == known.path:
+            return cls(known, place, path)
+        checkpoint = around(place)
+        # A Pretrainer collects files as links.
+        if set(checkpoint.names) <= {place.name} and storage.is_link(place):
+            checkpoint = around(place := storage.resolve(place))
+        return cls(checkpoint, place, path)
+
+    @property
+    def rest(self) -> "Entry | None":
+        path = rest_of(self._place)
+        return Entry(self.checkpoint, path) if path and path.name in self.checkpoint.names else None
+
+    @property
+    def parts(self) -> list["Entry"]:
+        return [self, *filter(None, [self.rest])]
+
+    @property
+    def missing_rest(self) -> Path | None:
+        path = rest_of(self._place)
+        return path if path and path.name in self.checkpoint.described and not self.rest else None
+
+    def holds_tensors(self, if_blank: bool = False) -> bool:
+        """Whether `open` is the way to read it. A hook may have written anything.
+
+        With `if_blank`, weights whose start is lost are not passed over as a file of another kind.
+        """
+        if (self.info and self.info.was_streamed) or Path(self.path).suffix == ".safetensors":
+            return True
+        if not storage.is_file(self.path):
+            return is_sharded_folder(self.path)
+        with storage.open_source(self.path) as source:
+            is_as_saved = self.info and self.info.size == source.size
+            if if_blank and not (is_as_saved or any(source.read(0, 64))):
+                return True
+            return kind_of(source).holds_tensors
+
+    def open(self, options: StreamOptions) -> "TensorFile":
+        """Read the index of a file of tensors, or of a folder of shards."""
+        from lowmem_ckpt.formats.tensor_file import TensorFile
+
+        self._require_readable()
+        file = TensorFile(self.path, options, self._record_in_tensors)
+        with cleanup.on_failure(file.close):
+            self._compare(file.source, options)
+        return file
+
+    def open_bytes(self, options: StreamOptions) -> Source | None:
+        """Open a file of any format, for other code to read. Return None for what is no file."""
+        self._require_readable()
+        if not storage.is_file(self.path):
+            return None
+        source = storage.open_source(self.path)
+        with cleanup.on_failure(source.close):
+            self._compare(source, options)
+        return source
+
+    def check(self, options: StreamOptions) -> None:
+        """Make the checks of `open_bytes`, for a reader that takes a path."""
+        if source := self.open_bytes(options):
+            source.close()
+
+    def inner_files(self) -> list["Entry"]:
+        """The files that the manifest lists inside this folder."""
+        names = (name for name in self.checkpoint.described if name.startswith(f"{self._name}/"))
+        return [Entry(self.checkpoint, self.checkpoint.path / name) for name in names]
+
+    def _require_readable(self) -> None:
+        self.checkpoint.require_known_format()
+        if self.missing_rest and not self.may_lack_rest:
+            self.checkpoint.require_same_save()
+            raise CheckpointError(
+                f'{self.missing_rest} is missing, with the buffers of "{self._place.stem}". Put it '
+                "back, or load the adapters alone with a Pretrainer."
+            )
+
+    def _compare(self, source: Source | None, options: StreamOptions) -> None:
+        if source and options.verify and not self.is_edited:
+            change = manifest.compare(source, self.info)
+            if change.value:
+                self.checkpoint.record(Damage(self._place, change.value))
+            if change is not Change.NONE:
+                self.checkpoint.report(self.path, change)
+                self.is_edited = True
+
+    def _record_in_tensors(self, found: Damage) -> None:
+        # A reader that was given the wrong file must not condemn a checkpoint.
+        with contextlib.suppress(OSError):
+            if self.checkpoint.has_saved(self._name) and self.holds_tensors():
+                place = self._place / os.path.relpath(found.path, self.path)
+                self.checkpoint.record(dataclasses.replace(found, path=place))
 
 
 def files_of(folder: Path, names: Iterable[str]) -> dict[str, Path]:
@@ -79,99 +264,20 @@ def files_of(folder: Path, names: Iterable[str]) -> dict[str, Path]:
 
 def unixtime_of(folder: Path) -> float | None:
     """Tells a checkpoint from a later one of the same name. None if there is none."""
-    try:
-        return meta.decode((folder / meta.FILE_NAME).read_bytes())["unixtime"]
-    except (OSError, meta.UnreadableMetaError):
-        return None
-
-
-def _candidates(root: Path) -> set[tuple[str, int]]:
-    with os.scandir(root) as entries:
-        return {(e.name, e.inode()) for e in entries if e.name.startswith(PREFIX) and e.is_dir()}
-
-
-def read_folder(path: Path, needs: Needs, log: damage.DamageLog) -> Folder | None:
-    """Return None if it is no checkpoint. Only `scan` can tell that one is torn."""
-    names = os.listdir(path)
-    if meta.FILE_NAME not in names:
-        return None
-    try:
-        entries = manifest.read(path) if manifest.FILE_NAME in names else None
-    except manifest.NewerFormatError:
-        entries = {}  # It can be listed. A load says why it cannot be read.
-    files = files_of(path, names)
-    folder = Folder(path, None, files, entries is not None, described=entries or ())
-    for name, cause in log.read(path, damage.FILE_NAME in names).items():
-        # A missing file is damage only to those who need it.
-        if name.removesuffix(SUFFIX) in needs.required or (path / name).exists():
-            folder.damage[name] = cause
-    try:
-        with open(os.path.join(path, meta.FILE_NAME), "rb") as file:
-            folder.meta = meta.decode(file.read())
-    except meta.UnreadableMetaError as error:
-        folder.damage[meta.FILE_NAME] = str(error)
-    # Hooks may have written further files.
-    for name in {*(entries or ()), *(name + SUFFIX for name in files)} - {meta.FILE_NAME}:
-        never_empty = name.endswith(SUFFIX) and name[: -len(SUFFIX)] in needs.never_empty
-        if found := visible_damage(f"{path}/{name}", (entries or {}).get(name), never_empty):
-            folder.damage.setdefault(name, found)
-    return folder
-
-
-def visible_damage(path: str, entry: manifest.FileInfo | None, never_empty: bool) -> str | None:
-    """Return the cause, if a file's size, start or end shows that it is damaged."""
-    try:
-        size = os.stat(path).st_size
-        if entry and size == entry.size:
-            return None
-        if size == 0:
-            return "it is empty" if never_empty or entry else None
-        if entry and manifest.is_cut(Path(path), size, entry):
-            return "it is cut short"
-        with open(path, "rb") as file:
-            start = file.read(safetensors_header.START_SIZE)
-            if never_empty and not any(start[:8]):
-                return "it starts with zeros"
-            was_safetensors = entry is not None and entry.header_size is not None
-            if safetensors_header.is_surely_safetensors(start) or (
-                (never_empty or was_safetensors) and safetensors_header.is_safetensors(start)
-            ):
-                return _header_damage(file, size)
-            if was_safetensors and size <= safetensors_header.LENGTH.size:
-                return "it is cut short"
-            is_zip = start.startswith(ZIP_START) or (never_empty and ZIP_START.startswith(start))
-            return "it is cut short" if is_zip and not _has_zip_end(file, size) else None
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError):
-        return None  # Whether that matters is for a load to say.
-
-
-def _header_damage(file: BinaryIO, size: int) -> str | None:
-    def read(offset: int, length: int) -> bytes:
-        file.seek(offset)
-        return file.read(length)
-
-    try:
-        safetensors_header.parse(safetensors_header.read_text(read, size), size)
-    except DamagedCheckpointError as error:
-        return str(error)
+    with contextlib.suppress(OSError, meta.UnreadableMetaError):
+        return meta.decode(storage.read(folder / meta.FILE_NAME))["unixtime"]
     return None
 
 
-def _has_zip_end(file: BinaryIO, size: int) -> bool:
-    for length in (_ZIP_END_SIZE, _ZIP_END_SIZE + _MAX_ZIP_COMMENT):
-        file.seek(max(0, size - length))
-        tail = file.read(length)
-        if 0 <= tail.find(_ZIP_END) <= len(tail) - _ZIP_END_SIZE:
-            return True
-    return False
+def rest_of(path: Path) -> Path | None:
+    return path.with_suffix(REST_SUFFIX) if path.suffix == SUFFIX else None
 
 
-def _mark_torn(folders: list[Folder], needs: Needs) -> None:
-    """Plain SpeechBrain writes `CKPT.yaml` first, so a kill leaves it without other files."""
-    dated = [(folder.meta["unixtime"], folder) for folder in folders if folder.meta]
-    in_older: set[str] = set()
-    for _, folder in sorted(dated, key=lambda pair: pair[0]):
-        if not folder.has_manifest:
-            for name in in_older.intersection(needs.required) - folder.files.keys():
-                folder.damage.setdefault(name + SUFFIX, TORN)
-        in_older.update(folder.files)
+def around(path: Path) -> StoredCheckpoint:
+    """Read the folder of one file. It may be huge, or closed to this user, so it is not listed."""
+    folder = path.parent
+    wanted = {meta.FILE_NAME, manifest.FILE_NAME, damage.FILE_NAME}
+    wanted |= {path.name, (rest_of(path) or path).name}
+    with contextlib.suppress(OSError):
+        return StoredCheckpoint(folder, names=[n for n in wanted if storage.exists(folder / n)])
+    return StoredCheckpoint(folder, names=())

@@ -1,11 +1,6 @@
-"""Tells a save that is still going on from one that was killed.
-
-A save holds a POSIX lock on a file of its own. The system drops it when the process dies, and a
-loader worker that is forked meanwhile does not inherit it, as it would inherit a `flock`.
-"""
+"""Tells a save that is still going on from one that was killed, by a lock on a file of its own."""
 
 import contextlib
-import errno
 import os
 import secrets
 import socket
@@ -13,7 +8,9 @@ import sys
 import time
 from pathlib import Path
 
-from lowmem_ckpt.store.durable import write_all
+from lowmem_ckpt import storage
+from lowmem_ckpt.storage.interface import LockFile
+from lowmem_ckpt.storage.local import ask_kernel
 
 # Some mounts of Lustre and NFS keep locks on one node. So a save from another host also has to
 # be idle this long before it counts as dead.
@@ -45,14 +42,14 @@ class Claim:
     def _try(self, token: str) -> bool:
         self.token = token
         path = lock_file(self._root, self.token)
-        self._descriptor: int | None = None
+        self._lock: LockFile | None = None
         _held_here.add(self.token)
         try:
-            self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+            self._lock = storage.at(path).open_lock(path, is_new=True)
             # Until it is locked, another save may take the file for a leftover.
-            if _try_lock(self._descriptor) is not False and path.exists():
+            if self._lock.acquire() is not False and storage.exists(path):
                 pid = str(os.getpid())
-                write_all(self._descriptor, f"{socket.gethostname()} {pid} {_birth(pid)}".encode())
+                self._lock.write(f"{socket.gethostname()} {pid} {_birth(pid)}".encode())
                 return True
         except FileExistsError:
             _held_here.discard(self.token)
@@ -68,11 +65,11 @@ class Claim:
         _held_here.discard(self.token)
         # Close before removing, or NFS would keep the file under another name.
         with contextlib.suppress(OSError):
-            descriptor, self._descriptor = self._descriptor, None
-            if descriptor is not None:
-                os.close(descriptor)
+            lock, self._lock = self._lock, None
+            if lock:
+                lock.close()
         with contextlib.suppress(OSError):
-            lock_file(self._root, self.token).unlink()
+            storage.delete_file(lock_file(self._root, self.token))
 
 
 def revoke_if_dead(root: Path, token: str) -> bool:
@@ -81,14 +78,14 @@ def revoke_if_dead(root: Path, token: str) -> bool:
         return False
     path = lock_file(root, token)
     try:
-        descriptor = os.open(path, os.O_RDWR)
+        lock = storage.at(path).open_lock(path, is_new=False)
     except FileNotFoundError:
         return True
     try:
-        is_free = _try_lock(descriptor)
+        is_free = lock.acquire()
         if is_free is False:
             return False
-        host, _, process = os.read(descriptor, 1024).decode(errors="replace").partition(" ")
+        host, _, process = lock.read().decode(errors="replace").partition(" ")
         pid, _, birth = process.partition(" ")
         if is_free:
             is_dead = host in ("", socket.gethostname())
@@ -101,23 +98,10 @@ def revoke_if_dead(root: Path, token: str) -> bool:
         if not (is_dead or _is_idle(root, token)):
             return False
         if is_free:  # Under the lock, so that a save that is just starting notices.
-            path.unlink(missing_ok=True)
+            storage.delete_file(path)
     finally:
-        os.close(descriptor)
-    path.unlink(missing_ok=True)
-    return True
-
-
-def _try_lock(descriptor: int) -> bool | None:
-    """Return None where there are no locks."""
-    if sys.platform == "win32":
-        return None
-    import fcntl
-
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return False if error.errno in (errno.EACCES, errno.EAGAIN) else None
+        lock.close()
+    storage.delete_file(path)
     return True
 
 
@@ -135,12 +119,15 @@ def _has_ended(pid: str) -> bool:
 def _birth(pid: str) -> str:
     """When a process started, which tells it from a later one of its number. Empty if unknown."""
     try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        state, *fields = ask_kernel(f"/proc/{pid}/stat").rpartition(b")")[2].split()
         return "" if state == b"Z" else fields[18].decode()
-    except (OSError, IndexError, ValueError):
+    except (IndexError, ValueError):
         return ""
 
 
 def _is_idle(root: Path, token: str) -> bool:
-    paths = [lock_file(root, token), *staging_folder(root, token).rglob("*")]
-    return time.time() - max(path.lstat().st_mtime for path in paths) > IDLE_SECONDS
+    paths = [lock_file(root, token)]
+    with contextlib.suppress(FileNotFoundError):
+        paths += [path for path, _ in storage.walk(staging_folder(root, token))]
+    latest = max(storage.at(path).status(path, follow_links=False).mtime_ns for path in paths)
+    return time.time() - latest / 1e9 > IDLE_SECONDS

@@ -1,79 +1,73 @@
 """Files that a checkpoint shares with the one before it, as hard links."""
 
-import filecmp
-import os
 import re
-import stat
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from lowmem_ckpt import storage
 from lowmem_ckpt.errors import CheckpointError
+from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.store import manifest
-from lowmem_ckpt.store.checkpoint import PREFIX
-from lowmem_ckpt.store.durable import sync_file
+from lowmem_ckpt.store.checkpoint import PREFIX, Entry
 
 T = TypeVar("T")
 
 # Plain SpeechBrain rewrites a checkpoint with any other name in place.
 _UNNAMED = re.compile(rf"{PREFIX}\+(\d{{4}}-\d\d-\d\d\+\d\d-\d\d-\d\d)\+(\d+)")
-_WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 # A hook's smaller files are the ones that people edit, and sharing them would save one block.
 _MIN_HOOK_FILE = 4096
 
 
-def link_if_equal(path: Path, compare: Callable[[Path], T | None]) -> T | None:
+def link_if_equal(path: Path, compare: Callable[[Source], T | None]) -> T | None:
     """Make `path`, in a staged checkpoint, a link to its forerunner if `compare` accepts that.
 
     Return the result of `compare`, or None if there is no link and the file has to be written.
     """
-    draft = path.with_name(".link")
+    place, draft = storage.at(path), path.with_name(".link")
     try:
-        forerunner = _forerunner(path)
-        # As a link, a file that the user has replaced would look like one that was written to.
-        if forerunner is None or not _is_as_saved(forerunner):
+        if (forerunner := _forerunner(path)) is None:
             return None
-        before = forerunner.stat()
-        result = compare(forerunner)
-        if not result:
-            return None
-        os.link(forerunner, draft)
-        after = draft.stat()
+        entry = Entry.at(forerunner)
+        entry.checkpoint.require_known_format()
+        with place.open(forerunner) as source:
+            # As a link, a file that the user has replaced would look like one that was written to.
+            is_as_saved = manifest.compare(source, entry.info) is manifest.Change.NONE
+            if not (result := compare(source) if is_as_saved else None):
+                return None
+        place.hard_link(forerunner, draft)
         # Another process may have replaced or edited it since.
-        if not os.path.samestat(before, after) or before.st_mtime_ns != after.st_mtime_ns:
+        if len({(s.device, s.inode, s.mtime_ns) for s in (source.status, place.status(draft))}) > 1:
             return None
-        # Windows would refuse to delete it.
-        if sys.platform != "win32":
-            draft.chmod(stat.S_IMODE(after.st_mode) & ~_WRITABLE)
-        sync_file(draft)
-        os.replace(draft, path)
+        place.make_read_only(draft)
+        place.sync(draft)
+        place.rename(draft, path, replaces_file=True)
     except (CheckpointError, OSError):
         return None
     finally:
-        draft.unlink(missing_ok=True)
+        storage.delete_file(draft)
     return result
 
 
 def link_written(path: Path) -> bool:
     """Replace what a hook has written by a link, where that changes nothing."""
-    if path.is_symlink() or not path.is_file() or path.stat().st_size < _MIN_HOOK_FILE:
-        return False
-    return bool(
-        link_if_equal(path, lambda forerunner: filecmp.cmp(forerunner, path, shallow=False))
-    )
 
+    def is_equal(earlier: Source) -> bool:
+        with storage.open_source(path) as source:
+            pairs = zip(source.blocks(), earlier.blocks(), strict=True)
+            return source.size == earlier.size and all(one == other for one, other in pairs)
 
-def _is_as_saved(path: Path) -> bool:
-    entry = (manifest.read(path.parent) or {}).get(path.name)
-    return entry is None or manifest.compare(path, entry) is manifest.Change.NONE
+    status = storage.status(path, follow_links=False)
+    is_worth_it = status and status.kind == "file" and status.size >= _MIN_HOOK_FILE
+    return bool(is_worth_it and link_if_equal(path, is_equal))
 
 
 def _forerunner(path: Path) -> Path | None:
     root = path.parent.parent
-    found = filter(None, map(_UNNAMED.fullmatch, os.listdir(root)))
+    found = filter(None, map(_UNNAMED.fullmatch, storage.listing(root)))
     for name in sorted(found, key=lambda name: (name[1], int(name[2])), reverse=True):
         candidate = root / name[0] / path.name
-        if candidate.is_file() and not (candidate.is_symlink() or candidate.parent.is_symlink()):
+        is_linked = storage.is_link(candidate) or storage.is_link(candidate.parent)
+        if storage.is_file(candidate) and not is_linked:
             return candidate
     return None

@@ -6,16 +6,15 @@ import logging
 import os
 import re
 import secrets
-import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from lowmem_ckpt import storage
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.store import claims, manifest, meta
 from lowmem_ckpt.store.checkpoint import PREFIX
-from lowmem_ckpt.store.durable import sync_folder, sync_tree, write_file
 from lowmem_ckpt.threads import uninterrupted
 
 logger = logging.getLogger(__name__)
@@ -38,12 +37,12 @@ class Staged:
         self._published_as: Path | None = None
         self._target: Path | None = None
         self._aside: Path | None = None
-        root.mkdir(parents=True, exist_ok=True)
+        storage.make_folders(root)
         clear_leftovers(root)
         self._claim = claims.Claim(root, token)
         self.folder = claims.staging_folder(root, self._claim.token)
         try:
-            self.folder.mkdir()
+            storage.at(root).make_folder(self.folder)
         except BaseException:
             self.close()
             raise
@@ -68,14 +67,14 @@ class Staged:
         checkpoint that had this name stays listed under another until `delete_replaced`.
         """
         # A hook that makes its own folders would hide that ours has gone.
-        if meta.FILE_NAME not in os.listdir(self.folder):
+        if meta.FILE_NAME not in storage.listing(self.folder):
             raise FileNotFoundError(
                 errno.ENOENT, "This save was removed while it was being made", str(self.folder)
             )
         _make_links_relative(self.folder)
-        manifest.write(self.folder, synced, notes)
-        sync_tree(self.folder, synced)
-        if not any(name.startswith(PREFIX) for name in os.listdir(self._root)):
+        manifest.write(self.folder, synced, notes or {})
+        storage.sync_tree(self.folder, synced)
+        if not any(name.startswith(PREFIX) for name in storage.listing(self._root)):
             _sync_ancestors(self._root)
         if self.name is None:
             with self._undone_on_failure():
@@ -83,7 +82,7 @@ class Staged:
         target = self.choose_target()
         # The old one stays listed, so that a kill between the two renames leaves it to resume from.
         self._aside = aside = target.with_name(f"{target.name}~{self._claim.token}")
-        with self._undone_on_failure(lambda: os.rename(aside, target)):
+        with self._undone_on_failure(lambda: storage.rename(aside, target)):
             self._replace(target, aside)
         if not keep_replaced:
             self.delete_replaced()
@@ -103,25 +102,25 @@ class Staged:
         try:
             yield
             # Sync the parent too, or a power cut can undo the rename.
-            sync_folder(self._root)
+            storage.sync_folder(self._root)
         except BaseException:
             with contextlib.suppress(OSError):
                 # Ctrl-C can come just before the rename or just after it.
-                if self._published_as and not self.folder.exists():
-                    os.rename(self._published_as, self.folder)
+                if self._published_as and not storage.exists(self.folder):
+                    storage.rename(self._published_as, self.folder)
                 with contextlib.suppress(FileNotFoundError):
                     put_back()
-                sync_folder(self._root)
+                storage.sync_folder(self._root)
             raise
 
     def _replace(self, target: Path, aside: Path) -> None:
         while True:
             with contextlib.suppress(FileNotFoundError):
-                os.rename(target, aside)
+                storage.rename(target, aside)
             if self._rename_if_free(target):
                 return
             # Another process has taken the name meanwhile. Now its checkpoint is the old one.
-            sync_folder(self._root)
+            storage.sync_folder(self._root)
             delete(aside)
 
     def _rename_to_timestamp(self) -> Path:
@@ -133,14 +132,16 @@ class Staged:
         stamp = time.strftime("%Y-%m-%d+%H-%M-%S")
         # Above all numbers in use, or a pruned checkpoint's name would go to another.
         start = f"{PREFIX}+{stamp}+"
-        numbers = [n.removeprefix(start) for n in os.listdir(self._root) if n.startswith(start)]
+        numbers = [
+            n.removeprefix(start) for n in storage.listing(self._root) if n.startswith(start)
+        ]
         number = max(map(int, filter(str.isdecimal, numbers)), default=-1) + 1
         return self._root / f"{start}{number:02d}"
 
     def _rename_if_free(self, target: Path) -> bool:
         self._published_as = target
         try:
-            os.rename(self.folder, target)
+            storage.rename(self.folder, target)
         except OSError as error:
             # What has that name is not ours to take back.
             self._published_as = None
@@ -151,14 +152,14 @@ class Staged:
 
     def give_up(self, cause: str) -> None:
         """Tell those who `follow` this save that it has failed."""
-        _remove(self.folder)  # First, in case that the disk is full.
+        storage.discard(self.folder)  # First, in case that the disk is full.
         with contextlib.suppress(OSError):
-            write_file(_failure_note(self.folder), cause.encode(errors="replace"))
+            storage.write(_failure_note(self.folder), cause.encode(errors="replace"))
 
     @uninterrupted
     def close(self) -> None:
         try:
-            _remove(self.folder)
+            storage.discard(self.folder)
         finally:
             self._claim.release()
 
@@ -181,9 +182,9 @@ def follow(staged: Path, between_looks: Callable[[], None]) -> None:
         between_looks()
         time.sleep(_POLL_SECONDS)
     try:
-        cause = _failure_note(staged).read_text(encoding="utf-8", errors="replace")
+        cause = storage.read(_failure_note(staged)).decode(errors="replace")
     except FileNotFoundError:
-        if not staged.exists():
+        if not storage.exists(staged):
             return
         cause = "the end of its process"
     raise CheckpointError(f"The main process's save failed with {cause or 'a full disk'}")
@@ -196,37 +197,36 @@ def _failure_note(staged: Path) -> Path:
 @uninterrupted
 def delete(folder: Path) -> None:
     """Delete a checkpoint. This needs no free space, and a kill leaves no part of it listed."""
-    trash = _new_trash(folder.parent)
+    trash = folder.parent / f"{_TRASH}{secrets.token_hex(8)}"
     try:
-        os.rename(folder, trash)
+        storage.rename(folder, trash)
     except FileNotFoundError:
         return  # Another process was first.
     # Or a power cut could bring the name back without the files.
-    sync_folder(folder.parent)
-    _remove(trash)
-
-
-def spare_link_targets(doomed: list[Path]) -> list[Path]:
-    """Leave out those that a link which stays, such as `CKPT+best`, points to."""
-    roots = {path.parent for path in doomed}
-    links = [path for root in roots for path in root.glob(f"{PREFIX}*") if path.is_symlink()]
-    targets = {link.resolve() for link in links if link not in doomed}
-    return [path for path in doomed if path.is_symlink() or path.resolve() not in targets]
+    storage.sync_folder(folder.parent)
+    # Whatever stays, such as a file that is open over NFS, is tried again by a later save.
+    storage.discard(trash)
 
 
 def _make_links_relative(folder: Path) -> None:
     """A hook's link to another of its files has to survive the rename."""
-    absolute = folder.absolute()
-    for link in [path for path in folder.rglob("*") if path.is_symlink()]:
-        target = link.readlink()
-        if target.is_relative_to(absolute):
-            link.unlink()
-            link.symlink_to(os.path.relpath(target, link.parent))
+    place = storage.at(folder)
+    for link in [path for path, listed in storage.walk(folder) if listed.is_link]:
+        if (target := link_target(link, folder)) != place.read_link(link):
+            place.delete(link)
+            place.symlink(target, link)
+
+
+def link_target(link: Path, folder: Path) -> Path:
+    """Where a link leads, in a form that still holds when `folder` has another name."""
+    target = storage.at(link).read_link(link)
+    is_inside = target.is_relative_to(folder.absolute())
+    return Path(os.path.relpath(target, link.parent)) if is_inside else target
 
 
 def clear_leftovers(root: Path) -> None:
     """Finish what killed saves and deletions left. What cannot be cleared stops no save."""
-    for name in os.listdir(root):
+    for name in storage.listing(root):
         try:
             _clear(root, name)
         except FileNotFoundError:
@@ -237,37 +237,24 @@ def clear_leftovers(root: Path) -> None:
 
 def _clear(root: Path, name: str) -> None:
     if name.startswith(_TRASH):
-        sync_folder(root)
-        _remove(root / name)
+        storage.sync_folder(root)
+        storage.discard(root / name)
     elif name.endswith(_FAILED) and _STAGED.fullmatch(name.removesuffix(_FAILED)):
-        _remove(root / name)
+        storage.discard(root / name)
     elif (staged := _STAGED.fullmatch(name)) and claims.revoke_if_dead(root, staged[1]):
         # By a rename, so that a save that is alive after all fails and publishes nothing.
         delete(claims.staging_folder(root, staged[1]))
     elif (replaced := _REPLACED.fullmatch(name)) and claims.revoke_if_dead(root, replaced[2]):
-        if (root / replaced[1] / meta.FILE_NAME).exists():
-            sync_folder(root)  # The killed save may not have got to that.
+        if storage.exists(root / replaced[1] / meta.FILE_NAME):
+            storage.sync_folder(root)  # The killed save may not have got to that.
             delete(root / name)
         else:
-            os.rename(root / name, root / replaced[1])
-
-
-def _new_trash(root: Path) -> Path:
-    return root / f"{_TRASH}{secrets.token_hex(8)}"
-
-
-def _remove(path: Path) -> None:
-    """Remove what is not listed. Whatever stays, such as a file open over NFS, is retried later."""
-    with contextlib.suppress(OSError):
-        if path.is_symlink() or path.is_file():
-            path.unlink()
-        else:
-            shutil.rmtree(path, ignore_errors=True)
+            storage.rename(root / name, root / replaced[1])
 
 
 def _sync_ancestors(root: Path) -> None:
     """The folder for the checkpoints may be as new as the first of them."""
-    for parent in root.resolve().parents:
+    for parent in storage.resolve(root).parents:
         with contextlib.suppress(PermissionError):
-            if os.access(parent, os.W_OK):
-                sync_folder(parent)
+            if storage.at(parent).can_write(parent):
+                storage.sync_folder(parent)

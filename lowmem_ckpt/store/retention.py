@@ -1,10 +1,17 @@
-"""Which checkpoint is best, and which to keep. Pure functions of a list of checkpoints."""
+"""Which checkpoint is best, and which to keep. `save_and_keep_only` and `prune` both ask here."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Protocol, TypeVar
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from lowmem_ckpt import storage
+from lowmem_ckpt.store.checkpoint import PREFIX
+
+# The key of the meta under which an average names its sources.
+AVERAGE_OF = "average-of"
 
 
 class Listed(Protocol):
@@ -33,6 +40,9 @@ class Order:
     def has_rank(self, checkpoint: Listed) -> bool:
         """Whether its value is neither NaN nor None."""
         return _is_comparable(_as_number(self.value_of(checkpoint)))
+
+
+LATEST = Order("unixtime")
 
 
 def rank(checkpoints: Iterable[C], order: Order) -> list[C]:
@@ -74,19 +84,53 @@ def _is_comparable(value: Any) -> bool:
     return value is not None and bool(value == value)
 
 
-def choose_to_delete(
-    rankings: Sequence[Sequence[C]], num_to_keep: int, is_complete: Callable[[C], bool]
-) -> list[C]:
-    """Return those that are not among the first `num_to_keep` of any ranking.
+@dataclass(frozen=True)
+class Rule(Generic[C]):
+    """Keep the first `count` of a ranking."""
 
-    An incomplete checkpoint may be kept, but never in the place of a complete one.
+    name: str
+    ranking: Sequence[C]
+    count: int
+    # An incomplete checkpoint may be kept, but never in the place of a complete one.
+    is_complete: Callable[[C], bool] = lambda checkpoint: True
+
+
+@dataclass
+class Decision(Generic[C]):
+    # Why each of those stays that a rule has ranked.
+    reasons: dict[Path, list[str]]
+    doomed: list[C]
+
+
+def is_average(checkpoint: Listed) -> bool:
+    return AVERAGE_OF in checkpoint.meta
+
+
+def decide(rules: Sequence[Rule[C]]) -> Decision[C]:
+    """A checkpoint goes if a rule ranks it and none keeps it.
+
+    An average is a user's result. It displaces none, and goes only if nothing is to be kept.
     """
-    kept = {
-        checkpoint.path
-        for ranking in rankings
-        for checkpoint in (
-            *ranking[:num_to_keep],
-            *list(filter(is_complete, ranking))[:num_to_keep],
-        )
+    reasons: dict[Path, list[str]] = {}
+    for rule in (rule for rule in rules if rule.count):
+        reasons.update({c.path: ["an average"] for c in rule.ranking if is_average(c)})
+        ranking = [checkpoint for checkpoint in rule.ranking if not is_average(checkpoint)]
+        for place, checkpoint in enumerate(ranking[: rule.count], 1):
+            reasons.setdefault(checkpoint.path, []).append(f"{rule.name} {place}")
+        for checkpoint in list(filter(rule.is_complete, ranking))[: rule.count]:
+            reasons.setdefault(checkpoint.path, ["a better one may be torn"])
+    ranked = {checkpoint.path: checkpoint for rule in rules for checkpoint in rule.ranking}
+    return Decision(reasons, [c for path, c in ranked.items() if path not in reasons])
+
+
+def spare_link_targets(doomed: Sequence[C]) -> list[C]:
+    """Leave out those that a link which stays, such as `CKPT+best`, points to."""
+    paths = {checkpoint.path for checkpoint in doomed}
+    links = {
+        root / name
+        for root in {path.parent for path in paths}
+        for name, listed in storage.listing(root).items()
+        if listed.is_link and name.startswith(PREFIX)
     }
-    return list({c.path: c for ranking in rankings for c in ranking if c.path not in kept}.values())
+    targets = set(map(storage.resolve, links - paths))
+    return [c for c in doomed if c.path in links or storage.resolve(c.path) not in targets]

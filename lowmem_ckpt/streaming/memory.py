@@ -6,11 +6,12 @@ import math
 import mmap
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import cast
 
 import numpy as np
 import torch
+
+from lowmem_ckpt.storage.local import ask_kernel
 
 # The widest element. No cut at a multiple of it splits an element.
 ALIGNMENT = 16
@@ -62,10 +63,8 @@ def storage_bytes(storage: torch.UntypedStorage) -> memoryview:
 
 
 def has_huge_pages() -> bool:
-    try:
-        return "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
-    except OSError:
-        return False
+    setting = ask_kernel("/sys/kernel/mm/transparent_hugepage/enabled")
+    return bool(setting) and b"[never]" not in setting
 
 
 def allocate(

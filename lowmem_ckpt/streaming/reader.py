@@ -8,13 +8,14 @@ from dataclasses import replace
 import torch
 from zlib_ng import zlib_ng
 
+from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.streaming.lanes import Lane, Lanes, device_lanes, host_lanes, run_batches
 from lowmem_ckpt.streaming.memory import ALIGNMENT, allocate, bytes_at, raw_bytes
 from lowmem_ckpt.streaming.options import StreamOptions, thread_count
 from lowmem_ckpt.streaming.plan import Batch, Copy, Piece, Plan, blocks, in_waves
-from lowmem_ckpt.streaming.source import Inflater, Source
 from lowmem_ckpt.streaming.stored import (
     DamagedRecordError,
+    Inflater,
     Record,
     StoredTensor,
     contiguous_stride,

@@ -1,12 +1,19 @@
-"""Where a tensor lies in a file, as plain data."""
+"""Where a tensor lies in a file, as plain data. Listing needs this, so it imports no torch."""
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import torch
+from zlib_ng import zlib_ng
 
 from lowmem_ckpt.errors import DamagedCheckpointError
+from lowmem_ckpt.storage.interface import Source
+
+if TYPE_CHECKING:
+    import torch
+
+_INFLATE_STEP = 256 * 1024
 
 
 @dataclass(slots=True, eq=False)
@@ -35,7 +42,7 @@ class StoredTensor:
     """A strided view of a record. `offset` and `stride` count elements."""
 
     record: Record
-    dtype: torch.dtype
+    dtype: "torch.dtype"
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int = 0
@@ -86,7 +93,7 @@ def outermost(shape: Sequence[int], stride: Sequence[int]) -> int:
     return max(range(len(shape)), key=lambda dim: stride[dim] if shape[dim] > 1 else -1)
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: "torch.Tensor") -> bool:
     """Whether the elements fill one run of memory, in whichever order of dimensions."""
     return tensor.is_contiguous() or dense_run(tensor.shape, tensor.stride()) == tensor.numel()
 
@@ -113,3 +120,31 @@ def row_major_blocks(shape: Sequence[int], start: int, end: int) -> Iterator[lis
             for block in row_major_blocks(shape[1:], inside, inside + size):
                 yield [range(row, row + 1), *block]
             start += size
+
+
+class Inflater:
+    """Reads a deflated record from its start to its end."""
+
+    def __init__(self, source: Source, record: Record) -> None:
+        self._source = source
+        self._record = record
+        self._stream = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
+        self._position = record.offset
+        self._end = record.offset + (record.deflated_size or 0)
+
+    def read_into(self, view: memoryview) -> None:
+        while view:
+            packed = self._stream.unconsumed_tail or self._next_input()
+            try:
+                data = self._stream.decompress(packed, min(len(view), _INFLATE_STEP))
+            except zlib_ng.error as error:  # type: ignore[misc]
+                raise DamagedRecordError(self._record, f"cannot be inflated ({error})") from None
+            if not data and (self._stream.eof or not packed):
+                raise DamagedRecordError(self._record, "is cut short")
+            view[: len(data)] = data
+            view = view[len(data) :]
+
+    def _next_input(self) -> bytes:
+        packed = self._source.read(self._position, min(_INFLATE_STEP, self._end - self._position))
+        self._position += len(packed)
+        return bytes(packed)

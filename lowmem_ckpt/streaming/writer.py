@@ -13,6 +13,7 @@ from dataclasses import replace
 import torch
 from zlib_ng import zlib_ng
 
+from lowmem_ckpt.storage.interface import Sink, Source
 from lowmem_ckpt.streaming.lanes import BUFFER_SIZE, Lane, Lanes, run_batches
 from lowmem_ckpt.streaming.memory import HUGE_PAGE, copy_bytes, has_huge_pages
 from lowmem_ckpt.streaming.options import StreamOptions, thread_count
@@ -26,8 +27,6 @@ from lowmem_ckpt.streaming.segments import (
     lanes_for,
     segment_of,
 )
-from lowmem_ckpt.streaming.sink import Destination
-from lowmem_ckpt.streaming.source import Source
 
 # They mostly wait for the disk, which needs several requests under way, whatever the cores.
 _LANES = 4
@@ -37,7 +36,7 @@ _SLICE = 512 * 1024
 
 
 def write_segments(
-    sink: Destination, segments: Sequence[Segment], options: StreamOptions, offset: int = 0
+    sink: Sink, segments: Sequence[Segment], options: StreamOptions, offset: int = 0
 ) -> None:
     """Write from `offset` on, which is the start of a page, and set each `crc`."""
     kinds = {type(segment.data) for segment in segments}
@@ -104,7 +103,9 @@ class DiffersError(Exception):
     pass
 
 
-class Comparer:
+class Comparer(Sink):
+    """Stands in for a new file, and compares what is written with one that exists."""
+
     def __init__(self, source: Source, options: StreamOptions) -> None:
         self._source = source
         self._slice = max(4096, min(_SLICE, options.buffer_size // 8 // thread_count()))
@@ -121,15 +122,6 @@ class Comparer:
                 if count < len(found) or found != expected:
                     raise DiffersError
                 offset += count
-
-    def bypass_cache(self, size: int) -> bool:
-        return False
-
-    def write_direct(self, view: memoryview, offset: int) -> bool:
-        return False
-
-    def start_writeback(self, offset: int, size: int) -> None:
-        pass
 
 
 def hash_each(tensors: Sequence[torch.Tensor], limit: int) -> list[bytes]:

@@ -1,106 +1,120 @@
-"""How commands find checkpoints, and choose the best or the latest."""
+"""From the paths and keys that a user types to checkpoints. Nothing here imports torch."""
 
-import argparse
-import os
+import contextlib
+import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from lowmem_ckpt.errors import UsageError
+from lowmem_ckpt import storage
+from lowmem_ckpt.errors import UsageError, damaged
 from lowmem_ckpt.formats.kinds import is_sharded_folder
-from lowmem_ckpt.store import checkpoint, meta
-from lowmem_ckpt.store.retention import Order, rank
-from lowmem_ckpt.store.survey import Found, survey
+from lowmem_ckpt.store import health, meta
+from lowmem_ckpt.store.checkpoint import PREFIX, StoredCheckpoint, files_of
+from lowmem_ckpt.store.retention import LATEST, Order, is_average, rank
 
-LATEST = Order("unixtime")
-
-
-def add_keys(parser: argparse.ArgumentParser) -> None:
-    keys = parser.add_mutually_exclusive_group()
-    keys.add_argument("--min-key", metavar="KEY", help="best is the lowest KEY in the meta")
-    keys.add_argument("--max-key", metavar="KEY", help="best is the highest KEY in the meta")
-
-
-def add_names(parser: argparse.ArgumentParser, option: str, help: str) -> None:
-    parser.add_argument(
-        option, nargs="+", action="extend", default=[], type=_name, metavar="NAME", help=help
-    )
-
-
-def count(text: str) -> int:
-    if not text.strip().isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is no whole number from 1 up")
-    return int(text)
-
-
-def order_of(options: argparse.Namespace) -> Order | None:
-    if options.min_key is not None:
-        return Order(options.min_key, lowest_first=True)
-    return None if options.max_key is None else Order(options.max_key)
-
-
-def order_for_best(options: argparse.Namespace) -> Order | None:
-    order = order_of(options)
-    if options.best and not order:
-        raise UsageError("--best needs --min-key or --max-key.")
-    if order and not options.best:
-        raise UsageError("--min-key and --max-key need --best N.")
-    return order
-
-
-def best_first(checkpoints: Sequence[Found], order: Order) -> list[Found]:
-    """Rank those that are not damaged, and have the key."""
-    readable = [found for found in checkpoints if found.meta]
-    if readable and not any(map(order.applies_to, readable)):
-        keys = sorted({str(key) for found in readable for key in found.meta})
-        raise UsageError(
-            f'No checkpoint has "{order.by}" in its meta. They have {", ".join(keys)}.'
-        )
-    try:
-        return rank([found for found in readable if not found.damage], order)
-    except TypeError:
-        raise UsageError(f'The values of "{order.by}" cannot be compared.') from None
-
-
-def require_existing(path: Path) -> None:
-    if not path.exists():
-        raise UsageError(f"{path} does not exist.")
+logger = logging.getLogger(__name__)
 
 
 def is_one_file(path: Path) -> bool:
-    return not path.is_dir() or is_sharded_folder(path)
+    """A folder of shards counts as one. This raises if there is nothing at `path`."""
+    if not storage.exists(path):
+        raise UsageError(f"{path} does not exist.")
+    return not storage.is_folder(path) or is_sharded_folder(path)
 
 
 def is_one_checkpoint(path: Path) -> bool:
     """A folder with a recoverable's file counts too, such as an export or a pretrained model."""
-    names = os.listdir(path)
-    if meta.FILE_NAME in names:
-        return True
-    has_checkpoints = any(name.startswith(f"{checkpoint.PREFIX}+") for name in names)
-    return not has_checkpoints and bool(checkpoint.files_of(path, names))
+    names = storage.listing(path)
+    has_checkpoints = any(name.startswith(f"{PREFIX}+") for name in names)
+    return meta.FILE_NAME in names or (not has_checkpoints and bool(files_of(path, names)))
 
 
-def checkpoints_in(path: Path, may_be_empty: bool = False) -> list[Found]:
-    require_existing(path)
-    if not path.is_dir():
+def checkpoints_in(path: Path, may_be_empty: bool = False) -> list[StoredCheckpoint]:
+    """Return them with the oldest first."""
+    if is_one_file(path):
         raise UsageError(f"{path} is a file. Name the folder that holds the checkpoints.")
-    if (path / meta.FILE_NAME).exists():
+    if storage.exists(path / meta.FILE_NAME):
         raise UsageError(f"{path} is one checkpoint. Name the folder that holds it.")
-    checkpoints = survey(path)
+    checkpoints = health.oldest_first(health.scan(path))
     if not (checkpoints or may_be_empty):
         raise UsageError(none_in(path))
     return checkpoints
 
 
 def none_in(path: Path) -> str:
-    deeper = next(path.glob(f"*/{checkpoint.PREFIX}*/{meta.FILE_NAME}"), None)
-    return f"{path} holds no checkpoints." + (f" {deeper.parent.parent} does." if deeper else "")
-
-
-def _name(text: str) -> str:
-    """People also type the name of its file."""
-    return text.removesuffix("/").removesuffix(checkpoint.SUFFIX)
+    for folder in (path / name for name in sorted(storage.listing(path))):
+        with contextlib.suppress(OSError):
+            names = [name for name in storage.listing(folder) if name.startswith(PREFIX)]
+            if any(storage.exists(folder / name / meta.FILE_NAME) for name in names):
+                return f"{path} holds no checkpoints. {folder} does."
+    return f"{path} holds no checkpoints."
 
 
 def require_known(names: Sequence[str], known: Collection[str], where: object) -> None:
     if unknown := [name for name in names if name not in known]:
         raise UsageError(f'There is no "{unknown[0]}" in {where}, only {", ".join(sorted(known))}.')
+
+
+def best_first(checkpoints: Sequence[StoredCheckpoint], order: Order) -> list[StoredCheckpoint]:
+    """Rank those that are not damaged, and have the key."""
+    readable = [checkpoint for checkpoint in checkpoints if checkpoint.meta]
+    if readable and not any(map(order.applies_to, readable)):
+        keys = sorted({str(key) for checkpoint in readable for key in checkpoint.meta})
+        raise UsageError(
+            f'No checkpoint has "{order.by}" in its meta. They have {", ".join(keys)}.'
+        )
+    try:
+        return rank([checkpoint for checkpoint in readable if not checkpoint.damage], order)
+    except TypeError:
+        raise UsageError(f'The values of "{order.by}" cannot be compared.') from None
+
+
+def passed_over(
+    checkpoints: Sequence[StoredCheckpoint],
+) -> tuple[StoredCheckpoint, set[str]] | None:
+    """Return a later checkpoint than a resume takes, if only some recoverables are damaged in it.
+
+    A load that does without those would take it.
+    """
+    for checkpoint in rank([c for c in checkpoints if c.meta], LATEST):
+        owners = set(map(health.owner_of, checkpoint.damage))
+        if None not in owners and health.essentials(checkpoint) - owners:
+            return (checkpoint, set(filter(None, owners))) if owners else None
+    return None
+
+
+def to_average(paths: Sequence[Path], order: Order, count: int | None) -> list[StoredCheckpoint]:
+    """Take the `count` best of what `paths` hold or, without a count, those that they name."""
+    candidates = [checkpoint for path in paths for checkpoint in _candidates(path, count)]
+    # A link such as `CKPT+best` must not count twice.
+    by_folder: dict[Path, StoredCheckpoint] = {}
+    for checkpoint in sorted(candidates, key=lambda c: storage.is_link(c.path)):
+        by_folder.setdefault(storage.resolve(checkpoint.path), checkpoint)
+    distinct = [checkpoint for checkpoint in candidates if checkpoint in by_folder.values()]
+    for checkpoint in distinct:
+        if health.may_be_whole(checkpoint) and not count:
+            checkpoint.damage = {}  # Whoever names it wants the files that it has.
+    damage = [(c.path, name, cause) for c in distinct for name, cause in c.damage.items()]
+    # A loss that is NaN comes from weights that would spoil the mean.
+    chosen = list(filter(order.has_rank, best_first(distinct, order))) if count else distinct
+    if damage and not (count and chosen):
+        folder, name, cause = damage[0]
+        raise damaged(folder / name, cause)
+    if not chosen:
+        raise UsageError("There is no checkpoint to choose from.")
+    for finding in damage:
+        logger.warning("%s is left out: %s is damaged: %s.", *finding)
+    if count and len(chosen) < count:
+        logger.warning("%d checkpoints were asked for, and there are only %d.", count, len(chosen))
+    return chosen[:count]
+
+
+def _candidates(path: Path, count: int | None) -> list[StoredCheckpoint]:
+    if is_one_file(path):
+        raise UsageError(f"{path} is one file. Name checkpoints, and their recoverable in --only.")
+    if is_one_checkpoint(path):
+        return [health.scan_one(path)]
+    checkpoints = checkpoints_in(path)
+    if not count:
+        raise UsageError(f"Choose among the checkpoints in {path} with --latest N or --best N.")
+    return [checkpoint for checkpoint in checkpoints if not is_average(checkpoint)]

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
-import shutil
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,33 +10,25 @@ from typing import Any
 
 import torch
 
-from lowmem_ckpt import torch_private
-from lowmem_ckpt.errors import CheckpointError, UsageError, damaged
+from lowmem_ckpt import storage
+from lowmem_ckpt.errors import CheckpointError, UsageError
 from lowmem_ckpt.formats import tree
-from lowmem_ckpt.formats.kinds import is_sharded_folder
-from lowmem_ckpt.formats.safetensors_file import is_safetensors
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.writing import UnwritableError, prepare, write_file
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.module_check import EXTRA_STATE
-from lowmem_ckpt.store import checkpoint, manifest, meta
-from lowmem_ckpt.store.checkpoint import SUFFIX
-from lowmem_ckpt.store.survey import REST_SUFFIX, size_of
+from lowmem_ckpt.store import health, meta
+from lowmem_ckpt.store.checkpoint import PREFIX, SUFFIX, Entry, StoredCheckpoint
 from lowmem_ckpt.streaming.options import StreamOptions, parse_size
 from lowmem_ckpt.streaming.segments import CHUNK_BYTES, Produced
-from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import StoredTensor, contiguous_stride, same_layout
 from lowmem_ckpt.tools import hub_shards
-from lowmem_ckpt.tools.choosing import require_existing
-from lowmem_ckpt.tools.open_files import holds_tensors
-from lowmem_ckpt.tools.outputs import new_files
+from lowmem_ckpt.tools.choosing import is_one_file
+from lowmem_ckpt.tools.outputs import new_files, require_folder
 
+_TO_A_FOLDER = "Export it to a folder instead."
 _READING = StreamOptions(parse_size("8MiB"))
-_DAMAGE = {
-    manifest.Change.CUT: "it is cut short",
-    manifest.Change.DECAYED: "it fails its checksum, though nothing has written to it",
-    manifest.Change.CHANGED_LINK: "it was changed in place, though other checkpoints share it",
-}
+
 
 _DEFAULT_SHARD_SIZE = parse_size("5GB")
 # The rest of the 64 MiB is for reading, casts and indexes.
@@ -66,27 +56,28 @@ class Input:
 def _open_inputs(
     path: Path, only: list[str] | None, open_files: contextlib.ExitStack, warnings: list[str]
 ) -> list[Input]:
-    require_existing(path)
-    if path.is_file() or is_sharded_folder(path):
+    if is_one_file(path):
         if only and set(only) != {path.stem}:
             raise UsageError(f"--only chooses among a checkpoint's files, and {path} is one file.")
-        source = _open(path.stem, path, manifest.read(path.parent) or {}, open_files)
+        source = _open(path.stem, Entry.at(path), open_files)
         if not source.file:
             raise UsageError(f"{path} is no checkpoint, and no file of torch's or safetensors'.")
         return [source]
-    files = _files_of(path)
-    entries = manifest.read(path) or {}
+    stored = StoredCheckpoint(path)
+    stored.require_known_format()
+    if not (files := sorted(stored.files, key=stored.files.__getitem__)):
+        if inner := [name for name in stored.names if name.startswith(PREFIX + "+")]:
+            raise UsageError(f"{path} holds checkpoints. Name one, such as {path / max(inner)}.")
+        raise UsageError(f"{path} is no checkpoint: it has no {SUFFIX} file.")
     if only:
-        names = [name if name in files else name.removesuffix(checkpoint.SUFFIX) for name in only]
+        names = [name if name in files else name.removesuffix(SUFFIX) for name in only]
         if unknown := [name for name in names if name not in files]:
             raise UsageError(f'{path} has no "{unknown[0]}". It has {", ".join(files)}.')
-        return [_open(name, files[name], entries, open_files) for name in dict.fromkeys(names)]
-    saved = {name.partition("/")[0] for name in entries}
-    for name in sorted(saved - {file.name for file in files.values()}):
-        if name.endswith(checkpoint.SUFFIX):
-            warnings.append(f"{path / name} was saved, but is missing now.")
+        return [_open(name, stored.entry(name), open_files) for name in dict.fromkeys(names)]
+    for name in sorted(set(filter(None, map(health.owner_of, stored.described))) - set(files)):
+        warnings.append(f"{path / name}{SUFFIX} was saved, but is missing now.")
     try:
-        inputs = [_open(name, file, entries, open_files) for name, file in files.items()]
+        inputs = [_open(name, stored.entry(name), open_files) for name in files]
     except CheckpointError as error:
         raise CheckpointError(f"{error} To export the others, name them with --only.") from None
     if chosen := [source for source in inputs if source.has_weights]:
@@ -94,43 +85,12 @@ def _open_inputs(
     raise UsageError(f"{path} holds no weights. With --only, choose among {', '.join(files)}.")
 
 
-def _files_of(folder: Path) -> dict[str, Path]:
-    names = sorted(os.listdir(folder))
-    if files := checkpoint.files_of(folder, names):
-        return files
-    if inner := [name for name in names if name.startswith(checkpoint.PREFIX + "+")]:
-        raise UsageError(f"{folder} holds checkpoints. Name one, such as {folder / inner[-1]}.")
-    raise UsageError(f"{folder} is no checkpoint: it has no {checkpoint.SUFFIX} file.")
-
-
-def _open(
-    name: str, path: Path, entries: dict[str, manifest.FileInfo], open_files: contextlib.ExitStack
-) -> Input:
-    entry = entries.get(path.name)
-    if entry and (cause := _DAMAGE.get(manifest.compare(path, entry))):
-        raise damaged(path, cause)
-    if path.is_dir():
-        has_tensors = is_sharded_folder(path)
-    else:
-        with contextlib.closing(Source(path)) as source:
-            # Weights whose start is lost must not be passed over as a file of another kind.
-            was_streamed = bool(entry and entry.was_streamed)
-            is_blank = not any(source.read(0, 64)) and (entry is None or source.size != entry.size)
-            has_tensors = was_streamed or is_blank or is_safetensors(source) or holds_tensors(path)
-    if not has_tensors:
-        return Input(name, path, None)
-    found = Input(name, path, _keep_open(path, open_files))
-    if path.suffix == checkpoint.SUFFIX:
-        rest = path.with_suffix(REST_SUFFIX)
-        if rest.exists():
-            found.rest = _keep_open(rest, open_files)
-        elif rest.name in entries:
-            raise CheckpointError(f'{rest} is missing, which holds the buffers of "{name}".')
-    return found
-
-
-def _keep_open(path: Path, open_files: contextlib.ExitStack) -> TensorFile:
-    return open_files.enter_context(contextlib.closing(TensorFile(path, _READING)))
+def _open(name: str, entry: Entry, open_files: contextlib.ExitStack) -> Input:
+    if not entry.holds_tensors(if_blank=True):
+        entry.check(_READING)
+        return Input(name, entry.path, None)
+    files = [open_files.enter_context(part.open(_READING)) for part in entry.parts]
+    return Input(name, entry.path, *files)
 
 
 @dataclass(frozen=True)
@@ -172,27 +132,26 @@ def export(request: Request, on_progress: Callable[[int], object]) -> Report:
             written = _write_safetensors(inputs, state, request, options)
         else:
             written = _write_folder(inputs, states, request, options)
-        report.files = {path: size_of(path) for path in written}
+        report.files = {path: storage.size_of(path) for path in written}
     return report
 
 
 def _check_output(request: Request, is_safetensors: bool) -> None:
     output = request.output
     if is_safetensors:
-        if output.is_dir():
+        if storage.is_folder(output):
             raise UsageError(f"{output} is a folder.")
     elif request.max_shard_size:
         raise UsageError(f"--max-shard-size needs an OUTPUT that ends in {hub_shards.SUFFIX}.")
-    elif output.suffix in (".ckpt", ".pt", ".pth", ".bin", ".safetensor") and not output.is_dir():
+    elif output.suffix in (".ckpt", ".pt", ".pth", ".bin", ".safetensor") and not storage.is_folder(
+        output
+    ):
         raise UsageError(
             f"OUTPUT is NAME{hub_shards.SUFFIX} or a folder, and {output} looks like neither."
         )
-    elif (output / meta.FILE_NAME).exists():
+    elif storage.exists(output / meta.FILE_NAME):
         raise UsageError(f"{output} is a checkpoint. Export to another folder.")
-    folder = output.parent if is_safetensors else output
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir():
-        raise UsageError(f"{nearest} is not a folder.")
+    require_folder(output.parent if is_safetensors else output)
 
 
 def _state(source: Input, request: Request, report: Report) -> Any:
@@ -214,6 +173,7 @@ def _state(source: Input, request: Request, report: Report) -> Any:
     state = produced_from(source.file, dtype, note_overflow)
     if source.rest:
         state = merged(state, produced_from(source.rest, dtype, note_overflow))
+    state = frozen.with_corrected_keys(state)
     if request.untie and isinstance(state, dict):
         for key, value in state.items():
             if isinstance(value, Produced):
@@ -223,8 +183,8 @@ def _state(source: Input, request: Request, report: Report) -> Any:
 
 def _as_one_state(inputs: list[Input], states: dict[str, Any]) -> Any:
     for source in inputs:
-        if not has_text_keys(states.get(source.name)):
-            raise UsageError(f'"{source.name}" is no state dict. Export it to a folder instead.')
+        if not tree.has_text_keys(states.get(source.name)):
+            raise UsageError(f'"{source.name}" is no state dict. {_TO_A_FOLDER}')
     return joined(states)
 
 
@@ -235,10 +195,11 @@ def _write_safetensors(
     parts = hub_shards.split(state, output.name, request.max_shard_size or _DEFAULT_SHARD_SIZE)
     replaced = _to_replace(folder, hub_shards.family(output), inputs, request.force)
     try:
-        prepared = {name: prepare(part, "safetensors", output) for name, part in parts.items()}
+        prepared = {
+            name: prepare(part, "safetensors", output, _TO_A_FOLDER) for name, part in parts.items()
+        }
     except UnwritableError as error:
-        cause = str(error).removesuffix(" Use the torch format.")
-        raise CheckpointError(f"{cause} Export it to a folder instead.") from None
+        raise CheckpointError(str(error)) from None
     names = [*parts, *([hub_shards.index_name(output.name)] if len(parts) > 1 else [])]
     with new_files(folder, names, replaced) as staged:
         for name, file in prepared.items():
@@ -257,27 +218,21 @@ def _write_folder(
         for source, name in zip(inputs, names, strict=True):
             if source.file:
                 write_file(states[source.name], staged / name, options)
-            elif source.path.is_dir():
-                shutil.copytree(source.path, staged / name)
             else:
-                shutil.copyfile(source.path, staged / name)
+                storage.copy(source.path, staged / name)
     return [request.output / name for name in names]
 
 
 def _to_replace(folder: Path, names: list[str], inputs: list[Input], force: bool) -> list[str]:
-    taken = [name for name in names if os.path.lexists(folder / name)]
-    originals = {source.path.resolve() for source in inputs}
-    originals.update(source.path.parent.resolve() / source.path.name for source in inputs)
+    taken = [name for name in names if storage.exists(folder / name, follow_links=False)]
+    originals = {storage.resolve(source.path) for source in inputs}
+    originals.update(storage.resolve(source.path.parent) / source.path.name for source in inputs)
     for name in taken:
-        if folder.resolve() / name in originals:
+        if storage.resolve(folder) / name in originals:
             raise UsageError(f"{folder / name} is what is being exported. Choose another OUTPUT.")
     if taken and not force:
         raise UsageError(f"{folder / taken[0]} exists. Choose another OUTPUT, or pass --force.")
     return taken
-
-
-def has_text_keys(state: Any) -> bool:
-    return isinstance(state, dict) and all(type(key) is str for key in state)
 
 
 def stripped(states: Mapping[str, Any], prefix: str) -> dict[str, Any]:
@@ -285,13 +240,13 @@ def stripped(states: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     chosen = {
         name: state
         for name, state in states.items()
-        if has_text_keys(state) and any(key.startswith(prefix) for key in state)
+        if tree.has_text_keys(state) and any(key.startswith(prefix) for key in state)
     }
     if not chosen:
         raise UsageError(f'No key starts with "{prefix}".')
     result = dict(states)
     for name, state in chosen.items():
-        result[name] = _renamed([(state, lambda key: key.removeprefix(prefix))])
+        result[name] = frozen.renamed([(state, lambda key: key.removeprefix(prefix))])
     return result
 
 
@@ -299,30 +254,13 @@ def joined(states: Mapping[str, Any]) -> Any:
     """Return what a `ModuleDict` of the recoverables would save, unless there is only one."""
     if len(states) == 1:
         return next(iter(states.values()))
-    return _renamed([(state, f"{name}.".__add__) for name, state in states.items()])
+    return frozen.renamed([(state, f"{name}.".__add__) for name, state in states.items()])
 
 
 def merged(*parts: Any) -> OrderedDict[str, Any]:
-    if not all(map(has_text_keys, parts)):
+    if not all(map(tree.has_text_keys, parts)):
         raise CheckpointError("A .rest file, or the .ckpt file beside it, is no state dict.")
-    return _renamed([(part, str) for part in parts])
-
-
-def _renamed(states: list[tuple[Any, Callable[[str], str]]]) -> OrderedDict[str, Any]:
-    result: OrderedDict[str, Any] = OrderedDict()
-    metadata: OrderedDict[str, Any] = OrderedDict()
-    absent = {}
-    for state, rename in states:
-        for key, value in state.items():
-            if rename(key) in result:
-                raise UsageError(f'Two keys would both become "{rename(key)}".')
-            result[rename(key)] = value
-        absent.update({rename(key): value for key, value in frozen.left_out(state).items()})
-        # A wrapper comes before what it wraps, so the inner entry wins.
-        for path, entry in torch_private.get_metadata(frozen.leave_out(state, {})).items():
-            metadata[rename(f"{path}." if path else "")[:-1]] = entry
-    torch_private.set_metadata(result, metadata)
-    return frozen.leave_out(result, absent)
+    return frozen.renamed([(part, str) for part in parts])
 
 
 def weights_of(index: Any) -> list[StoredTensor]:

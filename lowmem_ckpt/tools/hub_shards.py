@@ -1,6 +1,5 @@
 """Hugging Face's layout: `model-00001-of-00002.safetensors`, … and an index that lists them."""
 
-import contextlib
 import json
 import os
 import re
@@ -9,11 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from lowmem_ckpt import storage
 from lowmem_ckpt.formats import safetensors_file
 from lowmem_ckpt.state.module_check import EXTRA_STATE
-from lowmem_ckpt.store import durable
 from lowmem_ckpt.streaming.segments import Produced
-from lowmem_ckpt.streaming.source import Source
 
 SUFFIX = ".safetensors"
 
@@ -25,7 +23,7 @@ def index_name(name: str) -> str:
 def family(output: Path) -> list[str]:
     """The files that an earlier export may have left. Readers would mix them with the new ones."""
     shard = re.compile(rf"{re.escape(output.stem)}-\d{{5,}}-of-\d{{5,}}{re.escape(output.suffix)}")
-    present = sorted(os.listdir(output.parent)) if output.parent.is_dir() else []
+    present = sorted(storage.listing(output.parent)) if storage.is_folder(output.parent) else []
     return [index_name(output.name), output.name, *filter(shard.fullmatch, present)]
 
 
@@ -86,9 +84,9 @@ def _size(value: Any) -> int:
 def write_index(path: Path, shards: list[str]) -> None:
     weight_map, total = {}, 0
     for shard in shards:
-        with contextlib.closing(Source(path.parent / shard)) as source:
+        with storage.open_source(path.parent / shard) as source:
             records = safetensors_file.read_records(source, verify=True)
         weight_map.update(dict.fromkeys(records, shard))
         total += sum(record.size for record in records.values())
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    durable.write_file(path, json.dumps(index, indent=2).encode() + b"\n")
+    storage.write(path, json.dumps(index, indent=2).encode() + b"\n")

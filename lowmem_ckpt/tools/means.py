@@ -13,10 +13,11 @@ import numpy as np
 import torch
 
 from lowmem_ckpt import interrupts
-from lowmem_ckpt.errors import CheckpointMismatchError, Path
-from lowmem_ckpt.formats.tree import Call, Place, as_stored_tensor, leaves, name_of
-from lowmem_ckpt.state.frozen import left_out
-from lowmem_ckpt.state.mismatch import printable
+from lowmem_ckpt.errors import CheckpointMismatchError, printable
+from lowmem_ckpt.formats.tree import Call, Place, as_stored_tensor, has_text_keys, leaves, name_of
+from lowmem_ckpt.state.frozen import left_out, renamed
+from lowmem_ckpt.state.keys import match_keys
+from lowmem_ckpt.store.checkpoint import Entry
 from lowmem_ckpt.streaming.memory import allocate
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Produced
@@ -36,9 +37,9 @@ _SHOWN_NAMES = 10
 _SHOWN = 5
 
 
-def load_average(paths: Sequence[Path], rename: Rename) -> Any:
+def load_average(entries: Sequence[Entry], rename: Rename) -> Any:
     """Return the mean on the CPU. This needs the result and at most 64 MiB."""
-    with _Inputs(paths, rename) as inputs:
+    with _Inputs(entries, rename) as inputs:
         return inputs.state_with(_means(inputs.slots(keep_layout=True), inputs.files))
 
 
@@ -55,12 +56,12 @@ def _means(slots: list[Slot], files: OpenFiles) -> dict[Slot, torch.Tensor]:
 
 
 @contextlib.contextmanager
-def produced_average(paths: Sequence[Path], rename: Rename, widest_first: bool) -> Iterator[Any]:
+def produced_average(entries: Sequence[Entry], rename: Rename, widest_first: bool) -> Iterator[Any]:
     """Yield the mean with a `Produced` for each tensor. It is sound only if the block ends well.
 
     `widest_first` says that the tensors will be drained by the size of their elements.
     """
-    with _Inputs(paths, rename) as inputs:
+    with _Inputs(entries, rename) as inputs:
         slots = inputs.slots(keep_layout=False)
         if widest_first:
             slots.sort(key=lambda slot: -slot.dtype.itemsize)
@@ -68,6 +69,32 @@ def produced_average(paths: Sequence[Path], rename: Rename, widest_first: bool) 
         yield inputs.state_with(
             {s: Produced(s.dtype, s.shape, functools.partial(stream.chunks, s)) for s in slots}
         )
+
+
+def rests_of(entries: Sequence[Entry]) -> list[Entry]:
+    """The files with the buffers of an `AdaptedModel`, if all checkpoints have one."""
+    rests = [rest for entry in entries if (rest := entry.rest)]
+    return rests if len(rests) == len(entries) else []
+
+
+class KeyAligner:
+    """Gives each state the keys of the first, where a load would take one for the other."""
+
+    def __init__(self, rename: Rename) -> None:
+        self._rename = rename
+        self._first_keys: list[str] | None = None
+
+    def __call__(self, state: Any) -> Any:
+        if not has_text_keys(state):
+            return state
+        state = self._rename(state)
+        absent = left_out(state)
+        keys = [*state, *absent]
+        self._first_keys = self._first_keys or keys
+        pairs = match_keys(keys, self._first_keys).pairs if keys != self._first_keys else {}
+        if all(key == name for key, name in pairs.items()):
+            return state
+        return renamed([(state, lambda key: pairs.get(key, key))])
 
 
 class _Stream:
@@ -95,9 +122,9 @@ class _Inputs:
     Leaving the block checks the data that no read has checked.
     """
 
-    def __init__(self, paths: Sequence[Path], rename: Rename) -> None:
-        self._paths = paths
-        self.files = OpenFiles(paths, _READ_OPTIONS, rename, on_first_visit=self._compare)
+    def __init__(self, entries: Sequence[Entry], rename: Rename) -> None:
+        self._paths = [entry.path for entry in entries]
+        self.files = OpenFiles(entries, _READ_OPTIONS, KeyAligner(rename), self._compare)
         interrupts.end_if_interrupted(self.files.close)
 
     def __enter__(self) -> "_Inputs":

@@ -1,28 +1,22 @@
-"""Any number of files that are read in turn, again and again, with few of them open.
-
-That takes 8 bytes for each, where an index takes a kilobyte, and parsing it again a lot of time.
-"""
+"""Any number of files that are read in turn, again and again, with few of them open."""
 
 import contextlib
 import dataclasses
 import functools
-import os
 import sys
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lowmem_ckpt.errors import CheckpointError, Path, damaged, replaced
-from lowmem_ckpt.formats import torch_reader, zip_reader
-from lowmem_ckpt.formats.kinds import is_sharded_folder
-from lowmem_ckpt.formats.safetensors_header import START_SIZE, is_surely_safetensors
+from lowmem_ckpt import storage
+from lowmem_ckpt.errors import AnyPath, damaged, replaced
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import Place, as_stored_tensor, leaves
+from lowmem_ckpt.store.checkpoint import Entry
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.plan import Copy
 from lowmem_ckpt.streaming.reader import Reader
-from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import DamagedRecordError, Record, StoredTensor
 
 _MAX_OPEN = 64
@@ -33,7 +27,11 @@ _ROWS_PER_TENSOR = 16
 
 
 class Pattern:
-    """The dtypes and layouts of one file's tensors."""
+    """The dtypes and layouts of one file's tensors.
+
+    Of a file that is laid out alike, only the starts of its tensors have to be remembered. That
+    takes 8 bytes for each, where an index takes a kilobyte, and parsing it again a lot of time.
+    """
 
     def __init__(self, tensors: Mapping[Place, StoredTensor]) -> None:
         self._tensors = tensors
@@ -57,14 +55,17 @@ class Pattern:
         return StoredTensor(record, like.dtype, like.shape, like.stride)
 
 
-class Outlined:
+class Patterned:
     """Reads as a `TensorFile` does, from a file that has passed its checksums already."""
 
     def __init__(
-        self, path: Path, pattern: Pattern, starts: "array[int]", options: StreamOptions
+        self, entry: Entry, pattern: Pattern, starts: "array[int]", options: StreamOptions
     ) -> None:
         self._pattern, self._starts = pattern, starts
-        self._source = Source(path)
+        source = entry.open_bytes(dataclasses.replace(options, verify=False))
+        if source is None:
+            raise replaced(entry.path)
+        self._source = source
         self._reader = Reader(self._source, options)
 
     def close(self) -> None:
@@ -94,7 +95,7 @@ class Opened:
 
 
 class Readable(NamedTuple):
-    file: TensorFile | Outlined
+    file: TensorFile | Patterned
     tensor_at: Callable[[Place], StoredTensor]
 
 
@@ -106,12 +107,12 @@ class OpenFiles:
 
     def __init__(
         self,
-        paths: Sequence[Path],
+        entries: Sequence[Entry],
         options: StreamOptions,
         prepare: Callable[[Any], Any],
         on_first_visit: Callable[[int, Opened], None],
     ) -> None:
-        self.paths = paths
+        self.entries = entries
         self._options = options
         self._prepare = prepare
         self._on_first_visit: Callable[[int, Opened], None] | None = on_first_visit
@@ -132,7 +133,7 @@ class OpenFiles:
         if number in self._starts:
             with self._unchanged(number) as stack:
                 starts = self._starts[number]
-                file = Outlined(self.paths[number], self._pattern, starts, self._options)
+                file = Patterned(self.entries[number], self._pattern, starts, self._options)
                 stack.callback(file.close)
             with contextlib.closing(file):
                 yield Readable(file, file.tensor_at)
@@ -151,7 +152,7 @@ class OpenFiles:
         if number in self._kept:
             yield opened
             return
-        with contextlib.closing(opened.file):
+        with opened.file:
             yield opened
             if reads_data:
                 # What has been checked is forgotten with the file, so check the rest now.
@@ -159,7 +160,7 @@ class OpenFiles:
                 self._verified.add(number)
 
     def finish(self) -> None:
-        for number in range(len(self.paths)):
+        for number in range(len(self.entries)):
             if number not in self._verified:
                 with self.visit(number) as opened:
                     opened.file.verify()
@@ -172,7 +173,7 @@ class OpenFiles:
     @contextlib.contextmanager
     def _unchanged(self, number: int) -> Iterator[contextlib.ExitStack]:
         """Raise unless the block opens the file of the first visit. The stack is for that case."""
-        path, is_first_visit = self.paths[number], number not in self._identities
+        path, is_first_visit = self.entries[number].path, number not in self._identities
         with contextlib.ExitStack() as on_error:
             try:
                 identity = self._identities.setdefault(number, _identity(path))
@@ -186,11 +187,11 @@ class OpenFiles:
             on_error.pop_all()
 
     def _open(self, number: int) -> Opened:
-        path = self.paths[number]
+        entry = self.entries[number]
         verify = self._options.verify and number not in self._verified
         is_first_visit = number not in self._identities
         with self._unchanged(number) as stack:
-            file = TensorFile(path, dataclasses.replace(self._options, verify=verify))
+            file = entry.open(dataclasses.replace(self._options, verify=verify))
             stack.callback(file.close)
         with contextlib.ExitStack() as on_error:
             on_error.callback(file.close)
@@ -200,7 +201,7 @@ class OpenFiles:
                 self._on_first_visit(number, opened)
             on_error.pop_all()
         # A sharded folder has a descriptor, and a row of each tensor's index, for each rank.
-        files = len(os.listdir(path)) if file.format == "dcp" else 1
+        files = len(storage.listing(entry.path)) if file.format == "dcp" else 1
         cost = len(opened.tensors) * (1 + files // _ROWS_PER_TENSOR)
         if number == 0 or (files <= self._descriptors_left and cost <= self._tensors_left):
             self._kept[number] = opened
@@ -214,32 +215,9 @@ def stored_tensors(index: Any) -> dict[Place, StoredTensor]:
     return {place: stored for place, stored in found if stored}
 
 
-def holds_tensors(path: Path) -> bool:
-    """Whether a file that any hook may have written is one for `TensorFile`."""
-    if not os.path.isfile(path):
-        return is_sharded_folder(path)
-    with contextlib.closing(Source(path)) as source:
-        return (
-            is_surely_safetensors(source.read(0, START_SIZE))
-            or torch_reader.is_old_format(source)
-            or torch_reader.starts_with_index(source)
-            or _was_zipped_again(source)
-        )
-
-
-def _was_zipped_again(source: Source) -> bool:
-    """Then the index need not come first. NumPy's and TorchScript's zips are of other kinds."""
-    try:
-        names = zip_reader.read_records(source) if torch_reader.is_zip(source) else ()
-    except CheckpointError:
-        return False
-    last_parts = {name.rpartition("/")[2] for name in names}
-    return "data.pkl" in last_parts and "constants.pkl" not in last_parts
-
-
-def _identity(path: Path) -> tuple[int, ...]:
-    status = os.stat(path)
-    return status.st_ino, status.st_size, status.st_mtime_ns
+def _identity(path: AnyPath) -> tuple[int, ...]:
+    status = storage.at(path).status(path)
+    return status.inode, status.size, status.mtime_ns
 
 
 def _spare_descriptors() -> int:
@@ -252,5 +230,5 @@ def _spare_descriptors() -> int:
     if limit == resource.RLIM_INFINITY:
         return _MAX_OPEN
     with contextlib.suppress(OSError):
-        limit -= len(os.listdir("/dev/fd"))
+        limit -= len(storage.listing("/dev/fd"))
     return max(1, min(_MAX_OPEN, limit // 4))

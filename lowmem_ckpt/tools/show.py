@@ -1,43 +1,60 @@
-"""What the `show` command finds in the indexes of files."""
+"""Describes a checkpoint or a file from its indexes alone."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
-from lowmem_ckpt.errors import CheckpointError, finding_of
+from lowmem_ckpt import storage
+from lowmem_ckpt.errors import CheckpointError, UsageError
 from lowmem_ckpt.formats import tree
-from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import Place, leaves, name_of
 from lowmem_ckpt.state import frozen
-from lowmem_ckpt.store.survey import REST_SUFFIX, Found, size_of
+from lowmem_ckpt.store import health
+from lowmem_ckpt.store.checkpoint import Entry, StoredCheckpoint
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.stored import StoredTensor
-from lowmem_ckpt.tools.open_files import holds_tensors
+from lowmem_ckpt.tools import choosing
 
 
-def describe(found: Found, names: list[str]) -> list[dict[str, Any]]:
-    """Return an object for each file. Damage that turns up is added to `found`."""
-    parts = []
-    for name in dict.fromkeys(names):
-        path = found.files[name]
-        parts.append({"name": name, "is_rest": False, **_describe(path, found)})
-        if found.meta and (rest := path.with_suffix(REST_SUFFIX)).exists():
-            parts.append({"name": name, "is_rest": True, **_describe(rest, found)})
-    return parts
+def show(path: Path, only: list[str]) -> dict[str, Any]:
+    """Return what `show --json` prints."""
+    if choosing.is_one_file(path):
+        stored, entries = StoredCheckpoint(path.parent, names=()), {path.stem: Entry.at(path)}
+    elif choosing.is_one_checkpoint(path):
+        stored = health.scan_one(path)
+        entries = {name: stored.entry(name) for name in sorted(stored.files)}
+    else:
+        latest = choosing.checkpoints_in(path)[-1]
+        raise UsageError(f"{path} holds checkpoints. Name one, such as {latest.path}.")
+    choosing.require_known(only, entries, path)
+    parts = [
+        {"name": name, "is_rest": part is not entries[name], **_describe(part, stored)}
+        for name in dict.fromkeys(only or entries)
+        for part in (entries[name].parts if stored.meta else [entries[name]])
+    ]
+    return {
+        "path": stored.path,
+        "meta": stored.meta,
+        "recoverables": parts,
+        "damage": stored.damage,
+    }
 
 
-def _describe(path: Path, found: Found) -> dict[str, Any]:
-    kind, index, refusal = "folder" if path.is_dir() else "other", None, None
+def _describe(entry: Entry, stored: StoredCheckpoint) -> dict[str, Any]:
+    """Damage that turns up is added to `stored`."""
+    path, entry.may_lack_rest = entry.path, True
+    kind, index, refusal = "folder" if storage.is_folder(path) else "other", None, None
     try:
-        if holds_tensors(path) or path.suffix == ".safetensors":
+        if entry.holds_tensors():
             kind = "unknown"
-            with contextlib.closing(TensorFile(path, StreamOptions())) as file:
+            with entry.open(StreamOptions()) as file:
                 kind, index = "sharded" if file.format == "dcp" else file.format, file.index
+        if entry.missing_rest:
+            refusal = f"{entry.missing_rest} is missing."
     except (CheckpointError, OSError) as error:
-        if finding := finding_of(error):
-            found.damage[Path(finding.path).relative_to(found.path).as_posix()] = finding.cause
+        if isinstance(error, CheckpointError) and (damage := error.damage):
+            stored.damage[damage.path.relative_to(stored.path).as_posix()] = damage.cause
         else:
             refusal = str(error)
     tensors = list(_tensors(index))
@@ -48,7 +65,7 @@ def _describe(path: Path, found: Found) -> dict[str, Any]:
     return {
         "path": path,
         "format": kind,
-        "size": size_of(path),
+        "size": storage.size_of(path),
         "tensor_count": len(distinct),
         "elements": sum(tensor["elements"] for tensor in distinct),
         "dtypes": dict(dtypes.most_common()),

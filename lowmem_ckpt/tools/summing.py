@@ -222,7 +222,7 @@ class Summer:
 
         The sums of `in_place` have memory of their own, and become means with the first window.
         """
-        count = len(self._files.paths)
+        count = len(self._files.entries)
         room = len(self._window)
         for window in _fitting(parts, room, lambda part: part.nbytes * part.kind.PLANES):
             sums, offset = [], 0

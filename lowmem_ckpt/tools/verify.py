@@ -2,23 +2,36 @@
 
 import contextlib
 import enum
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from zlib_ng import zlib_ng
 
-from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError, finding_of
-from lowmem_ckpt.formats.kinds import is_sharded_folder
-from lowmem_ckpt.store import checkpoint, damage, manifest, meta
-from lowmem_ckpt.store.survey import USUAL_NAMES, Found, files_below
+from lowmem_ckpt import storage
+from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError
+from lowmem_ckpt.formats.kinds import Kind, is_sharded_folder, kind_of
+from lowmem_ckpt.storage.interface import Source
+from lowmem_ckpt.store import damage, health, manifest
+from lowmem_ckpt.store.checkpoint import (
+    SUFFIX,
+    Entry,
+    StoredCheckpoint,
+    around,
+)
+from lowmem_ckpt.store.manifest import FileInfo
 from lowmem_ckpt.streaming.options import StreamOptions, parse_size, thread_count
 from lowmem_ckpt.threads import run_on_threads
+from lowmem_ckpt.tools import choosing
+
+logger = logging.getLogger(__name__)
 
 _READING = StreamOptions(parse_size("16MiB"))
-_RANGE, _BLOCK = parse_size("32MiB"), parse_size("1MiB")
+_RANGE = parse_size("32MiB")
 
 
 class Status(str, enum.Enum):
@@ -59,33 +72,30 @@ class Verifier:
     # By file and time of change, so that a link which checkpoints share is read once.
     _crcs: dict[tuple[int, int, int], int] = field(default_factory=dict)
 
-    def checkpoint(self, found: Found, skip: Iterable[str] = ()) -> dict[str, Verdict]:
+    def checkpoint(self, stored: StoredCheckpoint, skip: Iterable[str] = ()) -> dict[str, Verdict]:
         """Return a verdict for each file, by its path inside the folder. Nothing is written."""
         try:
-            return self._checkpoint(found, skip)
-        except (manifest.NewerFormatError, OSError) as error:
-            known = {name: Verdict(Status.DAMAGED, cause) for name, cause in found.damage.items()}
+            stored.require_known_format()
+            return self._checkpoint(stored, skip)
+        except (CheckpointError, OSError) as error:
+            known = {name: Verdict(Status.DAMAGED, cause) for name, cause in stored.damage.items()}
             return {manifest.FILE_NAME: Verdict(Status.UNREADABLE, str(error).rstrip(".")), **known}
 
-    def _checkpoint(self, found: Found, skip: Iterable[str]) -> dict[str, Verdict]:
-        entries = manifest.read(found.path)
+    def _checkpoint(self, stored: StoredCheckpoint, skip: Iterable[str]) -> dict[str, Verdict]:
         verdicts: dict[str, Verdict] = {}
-        if entries is None and (found.path / manifest.FILE_NAME).exists():
+        if stored.manifest is None and manifest.FILE_NAME in stored.names:
             cause = "it fails its own checksum or cannot be parsed, so loads do without it"
             verdicts[manifest.FILE_NAME] = Verdict(Status.UNREADABLE, cause)
-        entries = entries or {}
-        present = {path.name for path in found.path.iterdir() if not path.name.startswith(".")}
+        present = {name for name in stored.names if not name.startswith(".")}
         present -= {manifest.FILE_NAME, damage.FILE_NAME}
-        expected = {name.partition("/")[0] for name in (*entries, *found.damage)}
+        expected = {name.partition("/")[0] for name in (*stored.described, *stored.damage)}
         for name in sorted((present | expected) - {"", ".", "..", *skip}):
-            for inner, verdict in self.part(found.path / name, entries).items():
+            for inner, verdict in self.part(stored, name).items():
                 # A file that a user has put there must not cost the checkpoint.
-                is_saved = inner in entries or name.endswith(checkpoint.SUFFIX) or not found.meta
-                is_excused = verdict.status is Status.DAMAGED and not is_saved
-                verdicts[inner] = (
-                    Verdict(Status.UNREADABLE, verdict.cause) if is_excused else verdict
-                )
-        for name, cause in found.damage.items():
+                if verdict.status is Status.DAMAGED and stored.meta and not stored.has_saved(inner):
+                    verdict = Verdict(Status.UNREADABLE, verdict.cause)
+                verdicts[inner] = verdict
+        for name, cause in stored.damage.items():
             # A note may be on a folder of shards as a whole.
             now = {v.status for n, v in verdicts.items() if name in (n, n.partition("/")[0])}
             # Only checksums can lift what a listing or a load has found.
@@ -93,60 +103,62 @@ class Verifier:
                 verdicts[name] = Verdict(Status.DAMAGED, cause)
         return verdicts
 
-    def part(self, path: Path, entries: dict[str, manifest.FileInfo]) -> dict[str, Verdict]:
-        """Verify a file or a subfolder. `entries` are those of the folder that it is in."""
-        if not path.is_dir():
-            return {path.name: self._file(path, entries.get(path.name))}
-        names = {file.relative_to(path.parent).as_posix() for file in files_below(path)}
-        names.update(n for n in entries if n.startswith(f"{path.name}/") and "/../" not in n)
+    def part(self, stored: StoredCheckpoint, name: str) -> dict[str, Verdict]:
+        """Verify a file or a subfolder."""
+        path = stored.path / name
+        names = {file.relative_to(stored.path).as_posix() for file in storage.files_below(path)}
+        if name not in names:
+            names.update(
+                n for n in stored.described if n.startswith(f"{name}/") and "/../" not in n
+            )
         if is_sharded_folder(path):
-            return self._shards(path, {name: entries.get(name) for name in sorted(names)})
-        return {name: self._file(path.parent / name, entries.get(name)) for name in sorted(names)}
+            return self._shards(path, {n: stored.described.get(n) for n in sorted(names)})
+        return {n: self._file(Entry(stored, stored.path / n)) for n in sorted(names)}
 
-    def _file(self, path: Path, entry: manifest.FileInfo | None) -> Verdict:
+    def _file(self, entry: Entry) -> Verdict:
+        path, info = entry.path, entry.info
         try:
-            if not path.is_file():
-                path.stat()
+            if storage.at(path).status(path).kind != "file":
                 return _UNCHECKED  # A pipe, say, which would never end.
-            if entry and self._is_as_saved(path, entry):
+            with storage.open_source(path) as source:
+                if info and self._is_as_saved(source, info):
+                    return _OK
+                change = manifest.compare(source, info)
+                is_usual = not info and path.suffix == SUFFIX and path.stem in health.USUAL_NAMES
+                has_tensors = entry.holds_tensors()
+                cause = change.value or health.visible_damage(path, info, has_tensors or is_usual)
+                if cause:
+                    return Verdict(Status.DAMAGED, cause)
+                has_checksums = _verify_contents(source, has_tensors)
+                if info:
+                    is_edited = change is manifest.Change.EDITED
+                    return (
+                        _EDITED if is_edited and not self._has_same_data(source, info) else _ALTERED
+                    )
+                if not has_checksums:
+                    self._crc32(source)  # The disk may still fail to read it.
+                    return _UNCHECKED
+                self.on_progress(source.size)
                 return _OK
-            change = manifest.compare(path, entry) if entry else None
-            if change in manifest.CAUSES:
-                return Verdict(Status.DAMAGED, manifest.CAUSES[change])
-            was_streamed = bool(entry and entry.was_streamed)
-            has_tensors = was_streamed or path.suffix == ".safetensors"
-            is_usual = not entry and path.suffix == checkpoint.SUFFIX and path.stem in USUAL_NAMES
-            if cause := checkpoint.visible_damage(str(path), entry, has_tensors or is_usual):
-                return Verdict(Status.DAMAGED, cause)
-            has_checksums = _verify_contents(path, has_tensors)
-            if entry:
-                is_edit = change is manifest.Change.EDITED and not self._has_same_data(path, entry)
-                return _EDITED if is_edit else _ALTERED
-            if not has_checksums:
-                self._crc32(path)  # The disk may still fail to read it.
-                return _UNCHECKED
-            self.on_progress(path.stat().st_size)
-            return _OK
         except (CheckpointError, OSError) as error:
             return _verdict_of(error)
 
-    def _shards(
-        self, path: Path, entries: dict[str, manifest.FileInfo | None]
-    ) -> dict[str, Verdict]:
-        verdicts = {}
-        for name, entry in entries.items():
+    def _shards(self, path: Path, infos: dict[str, FileInfo | None]) -> dict[str, Verdict]:
+        verdicts = dict.fromkeys(infos, _UNCHECKED)
+        for name, info in ((name, info) for name, info in infos.items() if info):
             try:
-                is_same = entry and self._is_as_saved(path.parent / name, entry)
-                verdicts[name] = _OK if is_same else _EDITED if entry else _UNCHECKED
+                with storage.open_source(path.parent / name) as source:
+                    verdicts[name] = _OK if self._is_as_saved(source, info) else _EDITED
             except OSError as error:
                 verdicts[name] = _verdict_of(error)
         if set(verdicts.values()) == {_OK}:
             return verdicts
         try:
-            _verify_contents(path, has_tensors=True)
+            _verify_tensors(path)
         except DamagedCheckpointError as error:
-            finding = finding_of(error)
-            culprit = Path(finding.path if finding else path).relative_to(path.parent).as_posix()
+            culprit = (
+                (error.damage.path if error.damage else path).relative_to(path.parent).as_posix()
+            )
             # The reader stops at the first. A folder is saved as one, so no other is an edit.
             differs = Verdict(Status.DAMAGED, "it fails its checksum")
             verdicts = {name: differs if v == _EDITED else v for name, v in verdicts.items()}
@@ -155,109 +167,130 @@ class Verifier:
             verdicts[path.name] = _verdict_of(error)
         return verdicts
 
-    def _is_as_saved(self, path: Path, entry: manifest.FileInfo) -> bool:
-        return path.stat().st_size == entry.size and self._crc32(path) == entry.crc32
+    def _is_as_saved(self, source: Source, info: FileInfo) -> bool:
+        return source.size == info.size and self._crc32(source) == info.crc32
 
-    def _has_same_data(self, path: Path, entry: manifest.FileInfo) -> bool:
+    def _has_same_data(self, source: Source, info: FileInfo) -> bool:
         """Whether only its zip directory or its header differs, which no edit would leave so."""
-        if path.stat().st_size != entry.size:
+        if source.size != info.size:
             return False
-        if (split := entry.directory_offset) and entry.directory_crc32 is not None:
-            crcs = self._crc32_between(path, 0, split), entry.directory_crc32
-        elif (split := entry.header_size) and entry.header_crc32 is not None:
-            crcs = entry.header_crc32, self._crc32_between(path, split, entry.size)
+        if (split := info.directory_offset) and info.directory_crc32 is not None:
+            crcs = self._crc32_between(source, 0, split), info.directory_crc32
+        elif (split := info.header_size) and info.header_crc32 is not None:
+            crcs = info.header_crc32, self._crc32_between(source, split, info.size)
         else:
             return False
-        return zlib_ng.crc32_combine(*crcs, entry.size - split) == entry.crc32
+        return zlib_ng.crc32_combine(*crcs, info.size - split) == info.crc32
 
-    def _crc32(self, path: Path) -> int:
-        status = path.stat()
-        key = status.st_dev, status.st_ino, status.st_ctime_ns
+    def _crc32(self, source: Source) -> int:
+        key = source.status.device, source.status.inode, source.status.ctime_ns
         if key in self._crcs:
-            self.on_progress(status.st_size)
+            self.on_progress(source.size)
             return self._crcs[key]
-        crc = self._crc32_between(path, 0, status.st_size)
-        if status.st_nlink > 1:
+        crc = self._crc32_between(source, 0, source.size)
+        if source.status.links > 1:
             self._crcs[key] = crc
         return crc
 
-    def _crc32_between(self, path: Path, start: int, end: int) -> int:
-        ranges = [(at, min(_RANGE, end - at)) for at in range(start, end, _RANGE)]
+    def _crc32_between(self, source: Source, start: int, end: int) -> int:
+        ranges = [(at, min(at + _RANGE, end)) for at in range(start, end, _RANGE)]
         unread, reporting = deque(ranges), threading.Lock()
-        parts: dict[tuple[int, int], tuple[int, int]] = {}
+        parts: dict[int, int] = {}
 
         def read() -> None:
             with contextlib.suppress(IndexError):  # No range is left.
-                while where := unread.popleft():
-                    parts[where] = _, length = _crc32_of_range(path, where)
+                while True:
+                    first, last = unread.popleft()
+                    parts[first] = manifest.crc32_of(source, first, last)
                     with reporting:
-                        self.on_progress(length)
+                        self.on_progress(last - first)
 
         if len(ranges) > 1:
             run_on_threads(read, min(thread_count(), len(ranges)), stop=unread.clear)
         else:
             read()
         crc = 0
-        for where in ranges:
-            crc = zlib_ng.crc32_combine(crc, *parts[where])
+        for first, last in ranges:
+            crc = zlib_ng.crc32_combine(crc, parts[first], last - first)
         return crc
+
+
+@dataclass(frozen=True)
+class Target:
+    """A checkpoint, or one file in a folder."""
+
+    path: Path
+    stored: StoredCheckpoint
+
+
+def targets_in(path: Path) -> list[Target]:
+    if choosing.is_one_file(path):
+        return [Target(path, around(path))]
+    is_one = choosing.is_one_checkpoint(path)
+    found = [health.scan_one(path)] if is_one else choosing.checkpoints_in(path)
+    return [Target(stored.path, stored) for stored in found]
+
+
+def verify(target: Target, verifier: Verifier, is_read_only: bool) -> dict[str, Any] | None:
+    """Return what `verify --json` prints of it, or None if it has gone."""
+    path, stored = target.path, target.stored
+    if path == stored.path:
+        verdicts = verifier.checkpoint(stored)
+    else:
+        stored.require_known_format()
+        verdicts = verifier.part(stored, path.name)
+    if not (stored.is_same_save() and storage.exists(path)):
+        logger.warning("%s was deleted or replaced while it was read.", path)
+        return None
+    if not is_read_only:
+        record(stored, verdicts)
+    files = [
+        {"path": stored.path / name, "status": verdict.status.value, "cause": verdict.cause}
+        for name, verdict in verdicts.items()
+    ]
+    is_ok = not any(verdict.status.is_finding for verdict in verdicts.values())
+    return {"path": path, "ok": is_ok, "files": files}
 
 
 def damage_in(verdicts: dict[str, Verdict]) -> dict[str, str]:
     return {name: str(v.cause) for name, v in verdicts.items() if v.status is Status.DAMAGED}
 
 
-def record(folder: Path, verdicts: dict[str, Verdict]) -> None:
+def record(stored: StoredCheckpoint, verdicts: dict[str, Verdict]) -> None:
     """Note the damage, so that a resume skips it, and lift the notes on files that have passed."""
-    if not (folder / meta.FILE_NAME).exists():
-        return
-    log, found = damage.DamageLog(), damage_in(verdicts)
     failed = {name.partition("/")[0] for name, verdict in verdicts.items() if verdict != _OK}
-    log.clear(folder, list({name.partition("/")[0] for name in verdicts} - failed))
-    for name in found.keys() - log.read(folder).keys():
-        log.add(folder, name, found[name])
+    stored.record_passed({name.partition("/")[0] for name in verdicts} - failed)
+    stored.record_all(damage_in(verdicts))
 
 
 def _verdict_of(error: Exception) -> Verdict:
     if isinstance(error, DamagedCheckpointError):
-        finding = finding_of(error)
-        return Verdict(Status.DAMAGED, finding.cause if finding else str(error))
+        return Verdict(Status.DAMAGED, error.damage.cause if error.damage else str(error))
     if isinstance(error, FileNotFoundError):
         return Verdict(Status.MISSING, "it was saved, and is not there any more")
     return Verdict(Status.UNREADABLE, getattr(error, "strerror", None) or str(error))
 
 
-def _crc32_of_range(path: Path, where: tuple[int, int]) -> tuple[int, int]:
-    (start, length), crc, done = where, 0, 0
-    with open(path, "rb", buffering=0) as file:
-        file.seek(start)
-        while data := file.read(min(_BLOCK, length - done)):
-            crc, done = zlib_ng.crc32(data, crc), done + len(data)
-    return crc, done
-
-
-def _verify_contents(path: Path, has_tensors: bool) -> bool:
+def _verify_contents(source: Source, has_tensors: bool) -> bool:
     """Check a file by its own structure. Return whether it has checksums."""
-    from lowmem_ckpt.formats.tensor_file import TensorFile, verify_if_zip
-    from lowmem_ckpt.formats.torch_reader import is_zip
-    from lowmem_ckpt.streaming.source import Source
-    from lowmem_ckpt.tools.open_files import holds_tensors, stored_tensors
+    from lowmem_ckpt.formats.tensor_file import verify_own_checksums
 
-    if path.is_dir():
-        with contextlib.closing(TensorFile(path, _READING)) as file:
-            file.verify()
-        return True
-    with contextlib.closing(Source(path)) as source:
-        try:
-            if has_tensors or holds_tensors(path):
-                with contextlib.closing(TensorFile(path, _READING)) as file:
-                    file.verify_headers()
-                    file.verify()
-                    tensors = stored_tensors(file.index).values()
-                    return is_zip(source) or any(t.record.crc is not None for t in tensors)
-        except DamagedCheckpointError:
-            raise
-        except CheckpointError:
-            pass  # It names classes that its recipe may trust. Its bytes can be checked even so.
-        verify_if_zip(source, _READING)
-        return is_zip(source)
+    try:
+        if has_tensors:
+            return _verify_tensors(source.path)
+    except DamagedCheckpointError:
+        raise
+    except CheckpointError:
+        pass  # It names classes that its recipe may trust. Its bytes can be checked even so.
+    verify_own_checksums(source, _READING)
+    return kind_of(source) in (Kind.TORCH, Kind.OTHER_ZIP)
+
+
+def _verify_tensors(path: Path) -> bool:
+    """Not through `Entry.open`, which would raise for what is a verdict here, and record it."""
+    from lowmem_ckpt.formats.tensor_file import TensorFile
+
+    with TensorFile(path, _READING) as file:
+        file.verify_headers()
+        file.verify()
+        return file.has_checksums

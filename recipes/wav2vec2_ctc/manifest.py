@@ -4,7 +4,6 @@ SpeechBrain's own readers fail on a byte-order mark, and on "$" or "{" in a tran
 leave a wrong path to be found in the middle of an epoch.
 """
 
-import codecs
 import csv
 import io
 import json
@@ -15,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import soundfile
+
+from lowmem_ckpt import text_files
 
 SHORTEST_SECONDS = 0.025  # wav2vec2 makes no frame from less.
 ROUNDING_SECONDS = 0.01  # A rounded stop time can lie this far past the end of the file.
@@ -79,9 +80,8 @@ def _read_entries(path: Path) -> dict[str, dict[str, Any]]:
 
 
 def _decode(data: bytes) -> str:
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return text_files.decode(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None

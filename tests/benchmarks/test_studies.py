@@ -58,8 +58,14 @@ def has_stand_in():
         return bool(stand_in.environment())
 
 
+def can_trace():
+    with contextlib.suppress(FileNotFoundError):
+        return subprocess.run(["strace", "-o", os.devnull, "true"]).returncode == 0
+
+
 def test_every_study_runs(tmp_path, source):  # noqa: F811
-    names = [name for name in studies.NAMES if name != "feed" or has_stand_in()]
+    can_run = {"feed": has_stand_in(), "system_calls": can_trace()}
+    names = [name for name in studies.NAMES if can_run.get(name, True)]
     # A folder goes before a model of the same name on the hub.
     (tmp_path / WAV2VEC2).parent.mkdir()
     source.rename(tmp_path / WAV2VEC2)

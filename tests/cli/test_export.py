@@ -1,6 +1,7 @@
 """`lowmem-ckpt export`, read back by the programs that it exports for."""
 
 import errno
+import itertools
 import json
 import os
 import sys
@@ -11,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from speechbrain.processing.features import InputNormalization
+from speechbrain.utils.checkpoints import hook_on_loading_state_dict_checkpoint
 from speechbrain.utils.epoch_loop import EpochCounter
 from speechbrain.utils.parameter_transfer import Pretrainer as PlainPretrainer
 from torch import nn
@@ -22,6 +24,7 @@ from tests.formats.test_files import CHANGES
 from tests.formats.test_safetensors import Tied, WithExtraState, flat_lstm, header_end
 from tests.sharded import models
 from tests.sharded.ranks import on_ranks
+from tests.storage_calls import failing
 from tests.support import (
     ROOT,
     Buffers,
@@ -195,7 +198,8 @@ def test_one_file_in_any_of_torchs_formats(export, output, change):
 def test_a_checkpoint_of_speechbrain_0_5(export):
     path = max((ROOT / "tests/legacy_recipe/save").iterdir())
     export(path, "model.safetensors", "--only", "model")
-    assert_same(load_file("model.safetensors"), torch.load(path / "model.ckpt"))
+    as_loaded = hook_on_loading_state_dict_checkpoint(torch.load(path / "model.ckpt"))
+    assert_same(load_file("model.safetensors"), as_loaded)
 
 
 def test_an_export_has_checksums(export, saved):
@@ -332,20 +336,13 @@ def test_force_leaves_no_shard_of_an_earlier_export(export, saved):
     assert os.listdir("out") == ["model.safetensors"]
 
 
-@pytest.mark.parametrize("call", ["pwritev", "fsync", "rename"])
-def test_a_full_disk_leaves_the_earlier_export(export, saved, monkeypatch, call):
+@pytest.mark.parametrize("call", ["write", "sync", "rename"])
+def test_a_full_disk_leaves_the_earlier_export(export, saved, call):
     arguments = saved.path, "out/model.safetensors", "--force", "--max-shard-size"
     export(*arguments, "100")
-    before, perform, calls = files_below(), getattr(os, call), []
-
-    def fail_once(*args):
-        calls.append(args)
-        if len(calls) == 2:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return perform(*args)
-
-    monkeypatch.setattr(os, call, fail_once)
-    assert "No space left" in export(*arguments, "200", status=1).err
+    before, calls = files_below(), itertools.count(1)
+    with failing(errno.ENOSPC, call, when=lambda _: next(calls) == 2):
+        assert "No space left" in export(*arguments, "200", status=1).err
     assert files_below() == before
 
 

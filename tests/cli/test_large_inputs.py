@@ -38,7 +38,9 @@ def measure_all(folder):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_does_not_grow_with_the_files(tmp_path):
-    output = run_python("-m", "tests.cli.test_reach", tmp_path, MALLOC_MMAP_THRESHOLD_="131072")
+    output = run_python(
+        "-m", "tests.cli.test_large_inputs", tmp_path, MALLOC_MMAP_THRESHOLD_="131072"
+    )
     figures = json.loads(output.splitlines()[-1])
     figures["function"] -= SIZE + 16 * MIB
     assert figures["function"] > 0 and max(figures.values()) < 64 * MIB, figures

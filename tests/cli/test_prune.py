@@ -11,8 +11,8 @@ from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
 from lowmem_ckpt import Checkpointer, CheckpointError
 from lowmem_ckpt.tools.prune import Plan
 from tests.cli.commands import KINDS, Run, call, contents, cut, fails, flip_weight, last_weight
-from tests.crashes.file_calls import LOOKS, calls_of, intercepted
 from tests.crashes.processes import kill_before
+from tests.storage_calls import LOOKS, calls_of, intercepted
 from tests.support import assert_same, load_plainly
 
 BEST = "--min-key", "loss", "--best"

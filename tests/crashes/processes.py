@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import signal
 
-from tests.crashes.file_calls import intercepted
+from tests.storage_calls import intercepted
 
 FORK = multiprocessing.get_context("fork")
 # Only a hang takes this long.

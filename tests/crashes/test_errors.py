@@ -6,7 +6,6 @@ import os
 
 import pytest
 
-from tests.crashes.file_calls import LOOKS, calls_of, intercepted
 from tests.crashes.training import (
     NAMES,
     Training,
@@ -18,6 +17,7 @@ from tests.crashes.training import (
     restore_copy,
     resumed_step,
 )
+from tests.storage_calls import LOOKS, calls_of, intercepted
 
 
 class Fault:
@@ -43,8 +43,8 @@ def os_error(code):
 
 def needs_space(call):
     # NFS reports a full disk only when a file is synced or closed.
-    is_flush = call.name in ("fsync", "close") and call.path.is_file()
-    return is_flush or call.name in ("create", "mkdir", "write", "pwritev")
+    is_flush = call.name in ("sync", "close") and call.path.is_file()
+    return is_flush or call.name in ("create", "make_folder", "write")
 
 
 class Trials:
@@ -60,11 +60,11 @@ class Trials:
         self.calls = calls_of(root, lambda: self._training.save(name))
         self.calls += calls_of(root, self._training.prune)
         # Once this sync has passed, the checkpoint counts as saved.
-        self.commit = [(c.name, c.path) for c in self.calls].index(("fsync", root))
+        self.commit = [(c.name, c.path) for c in self.calls].index(("sync", root))
         restore_copy(self._original, root)
 
     def is_dispensable(self, call):
-        return call.name in (*LOOKS, "lock") or (call.name, call.path) == ("mkdir", self._root)
+        return call.name in LOOKS or (call.name, call.path) == ("make_folder", self._root)
 
     def run(self, fault):
         """Check what holds after any fault. Return the save's error, and if anything changed."""
@@ -93,7 +93,8 @@ def trials(root, request):
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EIO], ids=errno.errorcode.get)
 def test_one_call_fails(trials, code):
     for number, call in enumerate(trials.calls):
-        if code == errno.ENOSPC and call.name in LOOKS:
+        # A lock that cannot be had is a result, which the tests of leftovers cover.
+        if (code == errno.ENOSPC and call.name in LOOKS) or call.name == "acquire":
             continue
         print("Failing", call)
         error, has_changed = trials.run(Fault(number, os_error(code)))
@@ -105,7 +106,7 @@ def test_one_call_fails(trials, code):
 
 def test_disk_fills_up(trials):
     for number, call in enumerate(trials.calls):
-        if call.name in ("create", "mkdir", "write", "pwritev", "fsync"):
+        if call.name in ("create", "make_folder", "write", "sync"):
             print("Full from", call)
             error, has_changed = trials.run(Fault(number, os_error(errno.ENOSPC), needs_space))
             assert bool(error) == (number <= trials.commit)
@@ -156,9 +157,7 @@ def test_hook_fails(root, name, kind):
 def test_short_writes(root, monkeypatch):
     write, pwritev = os.write, os.pwritev
     monkeypatch.setattr(os, "write", lambda file, data: write(file, data[:3]))
-    monkeypatch.setattr(
-        os, "pwritev", lambda file, views, at: pwritev(file, [b"".join(views)[:7]], at)
-    )
+    monkeypatch.setattr(os, lambda file, views, at: pwritev(file, [b"".join(views)[:7]], at))
     Training(root, 1).save()
     assert (resumed_step(root), leftovers(root)) == (1, [])
 

@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 
-from tests.crashes.file_calls import LOOKS, calls_of
 from tests.crashes.processes import kill_before
 from tests.crashes.training import (
     NAMES,
@@ -16,6 +15,7 @@ from tests.crashes.training import (
     restore_copy,
     resumed_step,
 )
+from tests.storage_calls import LOOKS, calls_of
 
 
 def kill_at_each_call(root, action):
@@ -54,8 +54,8 @@ def test_save_and_prune(root, name):
     make_history(root, name)
     kinds = assert_every_kill_is_survived(root, name, old=2)
     assert kinds == {
-        "create", "open", "lock", "write", "pwritev", "utime", "fsync", "close",
-        "mkdir", "rename", "unlink", "rmdir",
+        "create", "acquire", "write", "set_mtime", "sync", "close",
+        "make_folder", "rename", "delete",
     }  # fmt: skip
 
 
@@ -77,7 +77,7 @@ def test_save_that_clears_up_after_earlier_kills(root, is_fatal, old):
     kill_before(is_fatal, root, lambda: Training(root, 3).save("latest"))
     checkpointer = Training(root).checkpointer
     kill_before(
-        lambda call: call.name == "rmdir",
+        lambda call: call.name == "delete" and call.path.is_dir(),
         root,
         lambda: checkpointer.delete_checkpoints(
             num_to_keep=0, ckpt_predicate=lambda c: c.meta["step"] == 1

@@ -1,7 +1,5 @@
 """A save clears what dead savers left, and nothing of a live one."""
 
-import errno
-import fcntl
 import os
 import shutil
 import signal
@@ -12,7 +10,6 @@ import time
 
 import pytest
 
-from tests.crashes.file_calls import LOOKS, calls_of, intercepted
 from tests.crashes.processes import FORK, PATIENCE, die, exit_code, kill_before, running
 from tests.crashes.training import (
     Training,
@@ -23,15 +20,14 @@ from tests.crashes.training import (
     resumed_step,
     save_notes,
 )
+from tests.storage_calls import LOOKS, calls_of, injecting, intercepted
 
 
 @pytest.fixture(params=["locks", "no locks"])
-def any_file_system(request, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
-
-    if request.param == "no locks":
-        monkeypatch.setattr(fcntl, "lockf", refuse)
+def any_file_system(request):
+    has_locks = request.param == "locks"
+    with injecting(lambda call, perform: perform() if has_locks else None, "acquire"):
+        yield
 
 
 def save_with(root, step, in_the_middle, name=None):

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from tests.crashes.file_calls import LOOKS, intercepted
 from tests.crashes.training import NAMES, Training, assert_next_save_tidies, contents, resumed_step
 from tests.crashes.volatile_disk import VolatileDisk
+from tests.storage_calls import LOOKS, intercepted
 
 SAVE = "results/seed/save"
 
@@ -25,7 +25,7 @@ def outcomes(base, name, skips_sync):
 
     def follow(call, perform):
         result = perform()
-        if call.name not in LOOKS and not (call.name == "fsync" and skips_sync(call.path)):
+        if call.name not in LOOKS and not (call.name == "sync" and skips_sync(call.path)):
             disk.follow(call)
             cut()
         return result

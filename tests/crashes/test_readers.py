@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from tests.crashes.file_calls import calls_of, intercepted
 from tests.crashes.processes import PATIENCE, running
 from tests.crashes.training import NAMES, Training
+from tests.storage_calls import calls_of, intercepted
 
 # Damage that is reported is damage that was imagined.
 pytestmark = pytest.mark.filterwarnings("error:.*is damaged")
@@ -64,7 +64,7 @@ def test_reader_that_is_overtaken_many_times_never_starts_from_scratch(root):
     advance(trainer, None)
 
     def overtake(call, perform):
-        if call.name == "scandir" and trainer.step < 100:
+        if call.name == "list" and trainer.step < 100:
             advance(trainer, None)
         return perform()
 

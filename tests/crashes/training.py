@@ -7,6 +7,7 @@ import torch
 from speechbrain.utils.epoch_loop import EpochCounter
 
 import lowmem_ckpt
+from lowmem_ckpt import storage
 from tests.support import PlainCheckpointer
 
 # Timestamps, and one name that every save reuses.
@@ -15,7 +16,7 @@ NAMES = (None, "latest")
 
 def save_notes(notes, path):
     path.write_text(str(notes["text"]))
-    (path.parent / "more").mkdir()
+    storage.at(path).make_folder(path.parent / "more")
     with open(path.parent / "more" / "extra.bin", "wb") as file:
         file.write(b"%d" % notes["extra"])
 

@@ -29,18 +29,18 @@ class VolatileDisk:
 
     def follow(self, call):
         """Call this after `call` has succeeded."""
-        if call.name in ("create", "mkdir"):
+        if call.name in ("create", "make_folder"):
             self._change(
-                call.path, {call.path.name: _Folder() if call.name == "mkdir" else _File()}
+                call.path, {call.path.name: _Folder() if call.name == "make_folder" else _File()}
             )
-        elif call.name in ("unlink", "rmdir"):
+        elif call.name == "delete":
             self._change(call.path, {call.path.name: None})
         elif call.name == "rename":
             assert call.path.parent == call.target.parent
             self._change(call.path, {call.path.name: None, call.target.name: self._find(call.path)})
-        elif call.name in ("write", "pwritev"):
+        elif call.name == "write":
             self._find(call.path).content = call.path.read_bytes()
-        elif call.name == "fsync":
+        elif call.name == "sync":
             node = self._find(call.path)
             node.synced = node.content if isinstance(node, _File) else dict(node.names)
             self._unsynced = [change for change in self._unsynced if change[0] is not node]

@@ -17,6 +17,7 @@ from speechbrain.utils.distributed import main_process_only, run_on_main
 
 import lowmem_ckpt
 from lowmem_ckpt import CheckpointError, DamagedCheckpointError
+from tests.storage_calls import injecting, is_of_tensors
 from tests.support import flip_bit, record_start
 
 CHECKS = {}
@@ -151,7 +152,10 @@ def saving_and_loading_inside_run_on_main(root):
 
 @check
 def default_hook_fails(root):
-    with failing_save(root, 0) as job, mock.patch("os.pwritev", fail):
+    with (
+        failing_save(root, 0) as job,
+        injecting(lambda c, perform: fail() if is_of_tensors(c) else perform(), "write"),
+    ):
         job.save(2)
 
 
@@ -227,13 +231,13 @@ def one_rank_is_interrupted(root):
 
 @check
 def publishing_fails(root):
-    with failing_save(root, 0) as job, mock.patch("os.rename", fail):
+    with failing_save(root, 0) as job, injecting(fail, "rename"):
         job.save(2, name="kept")
 
 
 @check
 def pruning_fails(root):
-    with failing_save(root, 0) as job, mock.patch("os.rename", fail):
+    with failing_save(root, 0) as job, injecting(fail, "rename"):
         job.checkpointer.delete_checkpoints(num_to_keep=0)
 
 
@@ -279,7 +283,7 @@ def in_background(root):
 @contextlib.contextmanager
 def writing_through(replacement):
     """Only streamed files are written this way."""
-    with mock.patch("os.pwritev", functools.partial(replacement, os.pwritev)):
+    with injecting(lambda c, write: replacement(write) if is_of_tensors(c) else write(), "write"):
         yield
 
 

@@ -16,6 +16,7 @@ from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
 import lowmem_ckpt
 from lowmem_ckpt import Checkpointer
 from tests.crashes.processes import die, exit_code, running
+from tests.storage_calls import injecting, is_of_tensors
 from tests.support import (
     MIB,
     Buffers,
@@ -33,28 +34,26 @@ pytestmark = pytest.mark.filterwarnings("ignore:SpeechBrain's own averaging")
 class Disk:
     """Stops other threads at their first write, until it is told to go on or to fail."""
 
-    def __init__(self, monkeypatch):
+    def __init__(self):
         self.is_open, self.is_full = threading.Event(), False
-        write = os.pwritev
 
-        def pwritev(*args):
-            if threading.current_thread() is not threading.main_thread():
-                assert self.is_open.wait(60)
-                if self.is_full:
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            return write(*args)
-
-        monkeypatch.setattr(os, "pwritev", pwritev)
+    def write(self, call, perform):
+        if is_of_tensors(call) and threading.current_thread() is not threading.main_thread():
+            assert self.is_open.wait(60)
+            if self.is_full:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return perform()
 
     def open_soon(self):
         threading.Timer(0.05, self.is_open.set).start()
 
 
 @pytest.fixture
-def disk(monkeypatch):
-    disk = Disk(monkeypatch)
-    yield disk
-    disk.is_open.set()
+def disk():
+    disk = Disk()
+    with injecting(disk.write, "write"):
+        yield disk
+        disk.is_open.set()
 
 
 @pytest.fixture

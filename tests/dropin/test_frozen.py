@@ -15,6 +15,7 @@ from torch import nn
 
 import lowmem_ckpt
 from lowmem_ckpt import Checkpointer, CheckpointMismatchError, DamagedCheckpointError
+from tests.storage_calls import failing
 from tests.support import (
     assert_same,
     flip_bit,
@@ -79,13 +80,10 @@ def test_named_checkpoints_are_never_linked(tmp_path):
     assert [c.paramfiles["encoder"].stat().st_nlink for c in saved] == [1, 2, 1, 2]
 
 
-def test_a_copy_where_links_do_not_work(tmp_path, monkeypatch):
-    def refuse(*_, **__):
-        raise OSError(errno.EPERM, "no links here")
-
-    monkeypatch.setattr(os, "link", refuse)
+def test_a_copy_where_links_do_not_work(tmp_path):
     run = Linked(tmp_path)
-    first, second = (run.save().paramfiles["encoder"] for _ in range(2))
+    with failing(errno.EPERM, "hard_link"):
+        first, second = (run.save().paramfiles["encoder"] for _ in range(2))
     assert first.read_bytes() == second.read_bytes() and not first.samefile(second)
 
 

@@ -21,6 +21,7 @@ from lowmem_ckpt import (
     CheckpointMismatchError,
     DamagedCheckpointError,
 )
+from tests.storage_calls import failing, is_of_tensors
 from tests.support import assert_same, flip_bit, mlp, record_start, snapshot, trained
 
 both_writers = pytest.mark.parametrize("writer", [Checkpointer, PlainCheckpointer])
@@ -145,17 +146,16 @@ def test_a_file_that_is_missing_otherwise_hides_nothing(tmp_path, why):
     assert raised.type is CheckpointError
 
 
-def test_a_mismatch_or_an_io_error_does_not_fall_back(tmp_path, monkeypatch):
+def test_a_mismatch_or_an_io_error_does_not_fall_back(tmp_path):
     saves = TwoSaves(tmp_path)
     torch.save(mlp(9).state_dict(), saves.new.paramfiles["model"])
     with pytest.raises(CheckpointMismatchError):
         saves.checkpointer().recover_if_possible()
 
-    def fail(*_):
-        raise OSError(errno.EIO, "Input/output error")
-
-    monkeypatch.setattr(os, "preadv", fail)
-    with pytest.raises(OSError, match="Input/output"):
+    with (
+        failing(errno.EIO, "read", when=is_of_tensors),
+        pytest.raises(OSError, match="Input/output"),
+    ):
         saves.checkpointer().recover_if_possible()
     assert len(saves.checkpointer().list_checkpoints()) == 2
 
@@ -196,18 +196,15 @@ def test_a_good_copy_ends_the_damage_even_with_the_same_time(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*is damaged")
-def test_damage_in_a_folder_that_cannot_be_written(tmp_path, monkeypatch):
+def test_damage_in_a_folder_that_cannot_be_written(tmp_path):
     saves = TwoSaves(tmp_path)
     flip(saves.new.path, "model.ckpt")
     before = set(saves.new.path.iterdir())
 
-    def refuse(*_):
-        raise OSError(errno.EROFS, "Read-only file system")
-
-    monkeypatch.setattr(os, "write", refuse)
     checkpointer = saves.checkpointer()
-    assert checkpointer.recover_if_possible() == saves.old
-    assert checkpointer.list_checkpoints() == [saves.old]
+    with failing(errno.EROFS, "write"):
+        assert checkpointer.recover_if_possible() == saves.old
+        assert checkpointer.list_checkpoints() == [saves.old]
     assert set(saves.new.path.iterdir()) == before
 
 

@@ -15,14 +15,13 @@ from collections import Counter, OrderedDict
 import pytest
 import torch
 
-from lowmem_ckpt import CheckpointError, DamagedCheckpointError, torch_recovery
+from lowmem_ckpt import CheckpointError, DamagedCheckpointError, storage, torch_recovery
 from lowmem_ckpt.cli.main import main
 from lowmem_ckpt.formats import pickle_machine, tensor_file, torch_writer, writing, zip_reader
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.torch_reader import TorchVocabulary
 from lowmem_ckpt.formats.zip_reader import Directory
 from lowmem_ckpt.streaming.options import StreamOptions
-from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import Record
 from tests.formats.test_bad_files import mutate
 from tests.support import (
@@ -171,7 +170,7 @@ def test_a_repeated_tensor_follows_the_memo():
 
 
 def records_of(path, derive):
-    with contextlib.closing(Source(path)) as source:
+    with storage.open_source(path) as source:
         records = zip_reader.read_records(source, derive=derive)
     return [dataclasses.astuple(record) for record in records.values()]
 
@@ -237,7 +236,7 @@ def test_the_directory_is_read_as_zipfile_reads_it(tmp_path, monkeypatch):
     for seed in range(2 * CASES):
         content = b"a program" * (seed % 2) + file.getvalue()
         path.write_bytes(mutate(content, random.Random(seed)) if seed > 1 else content)
-        with contextlib.closing(Source(path)) as source:
+        with storage.open_source(path) as source:
             try:
                 found = [(name, *rest) for name, _, *rest in Directory(source, limited=True)]
             except DamagedCheckpointError:

@@ -6,7 +6,6 @@ import os
 import shutil
 import types
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +26,7 @@ from lowmem_ckpt import (
 from tests.crashes.processes import die
 from tests.sharded.models import Net, build, full, shard, train
 from tests.sharded.ranks import DIED, failures_of, on_main, on_ranks
+from tests.storage_calls import failing, is_of_tensors
 from tests.support import assert_same, flip_bit
 
 
@@ -124,9 +124,8 @@ def a_full_disk_on_one_rank_fails_all_and_leaves_nothing(root):
     state = build()
     checkpointer = Checkpointer(root, state)
     is_full = dist.get_rank() == 1
-    failure = OSError(errno.ENOSPC, "No space left on device")
     with (
-        mock.patch("os.pwritev", side_effect=failure if is_full else os.pwritev),
+        failing(errno.ENOSPC, "write", when=lambda call: is_full and is_of_tensors(call)),
         pytest.raises(OSError if is_full else CheckpointError, match="No space left"),
     ):
         checkpointer.save_checkpoint()

@@ -16,6 +16,7 @@ from tests.crashes.processes import die
 from tests.sharded.agents import own_disk
 from tests.sharded.models import build, full, train
 from tests.sharded.ranks import failures_of, on_main, on_ranks
+from tests.storage_calls import failing, is_of_tensors
 from tests.support import assert_same
 
 # Ranks 0 and 1 are on one node, and 2 and 3 on another.
@@ -83,9 +84,8 @@ def a_full_disk_on_one_node_fails_all(root):
     checkpointer = Checkpointer(own_disk(root), build(None))
     checkpointer.save_checkpoint(name="a")
     is_full = dist.get_rank() == SECOND_LEADER
-    failure = OSError(errno.ENOSPC, "No space left on device")
     with (
-        mock.patch("os.pwritev", side_effect=failure if is_full else os.pwritev),
+        failing(errno.ENOSPC, "write", when=lambda call: is_full and is_of_tensors(call)),
         pytest.raises(OSError if is_full else CheckpointError, match="No space left"),
     ):
         checkpointer.save_and_keep_only(name="b")

@@ -1,16 +1,21 @@
 """List a folder's checkpoints, and mark the one that a resume would take.
 
-That is the latest which is not known to be damaged, or the best by a key. No tensor data is read,
-so a flipped bit shows only after a load or `verify` has found it.
+That is the latest which is not known to be damaged. With a key, the best is marked instead, which
+is the one that an evaluation by that key loads. No tensor data is read, so a flipped bit shows only
+after a load or `verify` has found it.
 """
 
 import argparse
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lowmem_ckpt.cli import output
-from lowmem_ckpt.store.survey import Found, size_of
+from lowmem_ckpt import storage
+from lowmem_ckpt.cli import commands, output
+from lowmem_ckpt.store import health
+from lowmem_ckpt.store.checkpoint import StoredCheckpoint
+from lowmem_ckpt.store.retention import LATEST, Order
 from lowmem_ckpt.tools import choosing
 
 EXAMPLE = "lowmem-ckpt list results/save --min-key WER"
@@ -18,33 +23,36 @@ EXAMPLE = "lowmem-ckpt list results/save --min-key WER"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="the folder of checkpoints")
-    choosing.add_keys(parser)
+    commands.add_keys(parser)
     parser.add_argument("--json", action="store_true", help="print an array of objects")
 
 
 def run(options: argparse.Namespace) -> int:
     checkpoints = choosing.checkpoints_in(options.folder, may_be_empty=True)
-    ranked = choosing.best_first(checkpoints, choosing.order_of(options) or choosing.LATEST)
-    rows = [_describe(found, found in ranked[:1]) for found in checkpoints]
+    order = commands.order_of(options)
+    ranked = choosing.best_first(checkpoints, order or LATEST)
+    rows = [_describe(stored, stored in ranked[:1]) for stored in checkpoints]
     if options.json:
         output.print_json(rows)
     elif rows:
-        _print(rows, {name for found in checkpoints for name in found.essentials})
+        _print(rows, {name for stored in checkpoints for name in health.essentials(stored)})
+        for line in _choices(checkpoints, order):
+            print(output.one_line(line))
     if not rows:
         print(output.one_line(choosing.none_in(options.folder)), file=sys.stderr)
-    return output.FINDING if any(found.damage for found in checkpoints) else output.OK
+    return output.FINDING if any(stored.damage for stored in checkpoints) else output.OK
 
 
-def _describe(found: Found, is_taken: bool) -> dict[str, Any]:
+def _describe(stored: StoredCheckpoint, is_taken: bool) -> dict[str, Any]:
     return {
-        "name": found.path.name,
-        "path": found.path,
-        "unixtime": found.meta.get("unixtime"),
-        "size": size_of(found.path),
-        "meta": found.meta,
-        "recoverables": sorted(found.files),
+        "name": stored.path.name,
+        "path": stored.path,
+        "unixtime": stored.meta.get("unixtime"),
+        "size": storage.size_of(stored.path),
+        "meta": stored.meta,
+        "recoverables": sorted(stored.files),
         "resume": is_taken,
-        "damage": found.damage,
+        "damage": stored.damage,
     }
 
 
@@ -73,7 +81,14 @@ def _print(rows: list[dict[str, Any]], everything: set[str]) -> None:
     for row in rows:
         for name, cause in sorted(row["damage"].items()):
             print(output.one_line(f"{row['name']}/{name} is damaged: {cause}."))
-    taken = [row["name"] for row in rows if row["resume"]]
-    print(
-        output.one_line(f"* A resume would take {taken[0]}.") if taken else "None can be resumed."
-    )
+
+
+def _choices(checkpoints: list[StoredCheckpoint], order: Order | None) -> Iterator[str]:
+    for best in choosing.best_first(checkpoints, order)[:1] if order else ():
+        yield f"* {best.path.name} is the best by {order and order.by}."
+    if latest := choosing.best_first(checkpoints, LATEST):
+        yield f"{'' if order else '* '}A resume would take {latest[0].path.name}."
+    else:
+        yield "None can be resumed."
+    if later := choosing.passed_over(checkpoints):
+        yield f"A load without {', '.join(sorted(later[1]))} would take {later[0].path.name}."

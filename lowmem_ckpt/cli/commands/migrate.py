@@ -13,6 +13,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lowmem_ckpt import storage
 from lowmem_ckpt.cli.output import FINDING, OK, counted, one_line, print_json
 from lowmem_ckpt.errors import UsageError
 
@@ -45,9 +46,9 @@ def run(options: argparse.Namespace) -> int:
     paths = [Path(name) for name in options.paths]
     for name, path in zip(options.paths, paths, strict=True):
         # An empty name, as from an unset variable, would mean this folder.
-        if not name or not path.exists():
+        if not name or not storage.exists(path):
             raise UsageError(f"there is no file or folder '{name}'")
-        if not path.is_dir() and not is_supported(path):
+        if not storage.is_folder(path) and not is_supported(path):
             raise UsageError(f"{name} is neither a Python nor a YAML file")
     results = []
     for result in migrate(paths, options.exclude, write=options.write):

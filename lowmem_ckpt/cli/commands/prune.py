@@ -5,10 +5,9 @@ read to its end before others go for its sake, and a damaged one never counts as
 """
 
 import argparse
-from collections.abc import Iterator
 from pathlib import Path
 
-from lowmem_ckpt.cli import output
+from lowmem_ckpt.cli import commands, output
 from lowmem_ckpt.errors import UsageError
 from lowmem_ckpt.tools import choosing, prune
 
@@ -18,28 +17,28 @@ EXAMPLE = "lowmem-ckpt prune results/save --best 3 --min-key WER --latest 1 --st
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", type=Path, metavar="DIR", help="the folder of checkpoints")
-    add("--latest", type=choosing.count, metavar="N", help="keep the N latest")
-    add("--best", type=choosing.count, metavar="N", help="keep the N best by a key")
-    choosing.add_keys(parser)
+    add("--latest", type=commands.count, metavar="N", help="keep the N latest")
+    add("--best", type=commands.count, metavar="N", help="keep the N best by a key")
+    commands.add_keys(parser)
     add("--damaged", action="store_true", help="read all checkpoints, and remove the damaged")
-    choosing.add_names(parser, "--strip", "remove these recoverables from all but the latest")
+    commands.add_names(parser, "--strip", "remove these recoverables from all but the latest")
     add("--no-verify", action="store_true", help="read no data, and go by the damage that is known")
     add("--apply", action="store_true", help="carry the plan out")
     add("--json", action="store_true", help="print an object")
 
 
 def run(options: argparse.Namespace) -> int:
-    order = choosing.order_for_best(options)
+    order = commands.order_for_best(options)
     if not (options.latest or options.best or options.damaged or options.strip):
         raise UsageError("Say what to do: --latest, --best, --damaged or --strip.")
     checkpoints = choosing.checkpoints_in(options.folder)
-    known = {name for found in checkpoints for name in found.files}
+    known = {name for stored in checkpoints for name in stored.files}
     choosing.require_known(options.strip, known, options.folder)
-    rules = prune.Rules(options.latest, options.best, order, options.damaged, options.strip)
+    request = prune.Request(options.latest, options.best, order, options.damaged, options.strip)
     with output.progress("Verifying", None) as count:
-        plan = prune.Plan(checkpoints, rules, None if options.no_verify else count)
+        plan = prune.Plan(checkpoints, request, None if options.no_verify else count)
     freed = plan.bytes_freed()
-    warnings = list(_warnings(plan.steps))
+    warnings = list(plan.warnings())
     if options.apply:
         plan.apply()
     if options.json:
@@ -49,19 +48,19 @@ def run(options: argparse.Namespace) -> int:
         _print(plan.steps, freed, options.apply)
     for warning in warnings:
         output.warn(warning)
-    has_damage = any(step.found.damage and step.action != prune.DELETE for step in plan.steps)
+    has_damage = any(step.stored.damage and step.action != prune.DELETE for step in plan.steps)
     return output.FINDING if has_damage else output.OK
 
 
 def _describe(step: prune.Step) -> dict[str, object]:
-    found = step.found
+    stored = step.stored
     return {
-        "name": found.path.name,
-        "path": found.path,
+        "name": stored.path.name,
+        "path": stored.path,
         "action": step.action,
         "reasons": step.reasons,
         "stripped": [part.name for part in step.parts],
-        "damage": found.damage,
+        "damage": stored.damage,
     }
 
 
@@ -71,7 +70,7 @@ def _print(steps: list[prune.Step], freed: int, is_applied: bool) -> None:
         return "; ".join([*step.reasons, *parts])
 
     output.print_table(
-        (step.action, step.found.path.name, output.meta_text(step.found.meta), why(step))
+        (step.action, step.stored.path.name, output.meta_text(step.stored.meta), why(step))
         for step in steps
     )
     actions = [step.action for step in steps]
@@ -85,11 +84,3 @@ def _print(steps: list[prune.Step], freed: int, is_applied: bool) -> None:
         print(f"\nNothing was changed. With --apply: {summary}.")
     if stripped:
         print("To load a stripped checkpoint, name the other recoverables in `only=`.")
-
-
-def _warnings(steps: list[prune.Step]) -> Iterator[str]:
-    sound = [step for step in steps if not step.found.damage]
-    if all(step.action == prune.DELETE for step in steps):
-        yield "No checkpoint is left after this, so the recipe would start from scratch."
-    elif sound and sound[-1].action == prune.DELETE:
-        yield f"{sound[-1].found.path.name} is the one that a resume takes. --latest 1 keeps it."

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 
+from lowmem_ckpt import storage
 from lowmem_ckpt.cli.startup import sitecustomize
 from lowmem_ckpt.errors import UsageError
 
@@ -28,7 +29,7 @@ def run(options: argparse.Namespace) -> int:
     script = options.script[1:] if options.script[:1] == ["--"] else options.script
     if not script:
         raise UsageError("name the script to run (see --help)")
-    if not (options.is_module or os.path.exists(script[0])):
+    if not (options.is_module or storage.exists(script[0])):
         raise UsageError(f"{script[0]} does not exist")
     # A new interpreter gives the script its own `__main__`, signals and exit status. It also
     # reaches workers that are spawned, which import the script again.

@@ -7,54 +7,39 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from lowmem_ckpt.cli import output
-from lowmem_ckpt.errors import UsageError
-from lowmem_ckpt.store.survey import Found, survey_one
-from lowmem_ckpt.tools import choosing
+from lowmem_ckpt.cli import commands, output
 
 EXAMPLE = "lowmem-ckpt show results/save/CKPT+best --only model"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, metavar="CKPT", help="a checkpoint, or one file")
-    choosing.add_names(parser, "--only", "the recoverables to show")
+    commands.add_names(parser, "--only", "the recoverables to show")
     parser.add_argument("--summary", action="store_true", help="do not list each tensor")
     parser.add_argument("--json", action="store_true", help="print an object")
 
 
 def run(options: argparse.Namespace) -> int:
-    found = _find(options.path)
-    choosing.require_known(options.only, found.files, options.path)
-    from lowmem_ckpt.tools.show import describe
+    from lowmem_ckpt.tools.show import show
 
-    parts = describe(found, options.only or sorted(found.files))
-    for part in parts if options.summary else ():
+    shown = show(options.path, options.only)
+    for part in shown["recoverables"] if options.summary else ():
         del part["tensors"]
     if options.json:
-        output.print_json(
-            {"path": found.path, "meta": found.meta, "recoverables": parts, "damage": found.damage}
-        )
+        output.print_json(shown)
     else:
-        _print(found, parts)
-    return output.FINDING if found.damage else output.OK
+        _print(shown["path"], shown["meta"], shown["recoverables"], shown["damage"])
+    return output.FINDING if shown["damage"] else output.OK
 
 
-def _find(path: Path) -> Found:
-    choosing.require_existing(path)
-    if choosing.is_one_file(path):
-        return Found(path.parent, {}, {path.stem: path})
-    if choosing.is_one_checkpoint(path):
-        return survey_one(path)
-    latest = choosing.checkpoints_in(path)[-1]
-    raise UsageError(f"{path} holds checkpoints. Name one, such as {latest.path}.")
-
-
-def _print(found: Found, parts: list[dict[str, Any]]) -> None:
-    if found.meta:
-        moment = "at the end of" if found.meta["end-of-epoch"] else "in the middle of"
-        saved = f"saved {output.time_text(found.meta['unixtime'])}, {moment} an epoch"
-        print(output.one_line(f"{found.path}, {saved}"))
-        if text := output.meta_text(found.meta):
+def _print(
+    path: Path, meta: dict[str, Any], parts: list[dict[str, Any]], damage: dict[str, str]
+) -> None:
+    if meta:
+        moment = "at the end of" if meta["end-of-epoch"] else "in the middle of"
+        saved = f"saved {output.time_text(meta['unixtime'])}, {moment} an epoch"
+        print(output.one_line(f"{path}, {saved}"))
+        if text := output.meta_text(meta):
             print(output.one_line(text))
         print()
     header = ["recoverable", "format", "size", "tensors", "elements", "dtypes"]
@@ -71,7 +56,7 @@ def _print(found: Found, parts: list[dict[str, Any]]) -> None:
             if part["left_out"]
         ),
         *(part["refusal"] for part in parts if part["refusal"]),
-        *(f"{found.path / name} is damaged: {cause}." for name, cause in found.damage.items()),
+        *(f"{path / name} is damaged: {cause}." for name, cause in damage.items()),
     ]
     if notes:
         print("", *map(output.one_line, notes), sep="\n")

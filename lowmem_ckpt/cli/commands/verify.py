@@ -8,10 +8,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from lowmem_ckpt import storage
 from lowmem_ckpt.cli import output
-from lowmem_ckpt.store import manifest
-from lowmem_ckpt.store.survey import Found, size_of, survey_one
-from lowmem_ckpt.tools import choosing, verify
+from lowmem_ckpt.tools import verify
 
 EXAMPLE = "lowmem-ckpt verify results/save"
 
@@ -26,10 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    targets = [target for path in options.paths for target in _targets(path)]
-    with output.progress("Verifying", sum(size_of(path) for path, _ in targets)) as count:
+    targets = [target for path in options.paths for target in verify.targets_in(path)]
+    with output.progress(
+        "Verifying", sum(storage.size_of(target.path) for target in targets)
+    ) as count:
         verifier = verify.Verifier(count)
-        results = [_verify(verifier, *target, options.read_only) for target in targets]
+        results = [verify.verify(target, verifier, options.read_only) for target in targets]
     reports = list(filter(None, results))
     passed = sum(report["ok"] for report in reports)
     if options.json:
@@ -40,36 +41,6 @@ def run(options: argparse.Namespace) -> int:
         if len(reports) > 1:
             print(f"{passed:,} of {len(reports):,} passed.")
     return output.OK if reports and passed == len(reports) else output.FINDING
-
-
-def _targets(path: Path) -> list[tuple[Path, Found | None]]:
-    choosing.require_existing(path)
-    if choosing.is_one_file(path):
-        return [(path, None)]
-    found = (
-        [survey_one(path)] if choosing.is_one_checkpoint(path) else choosing.checkpoints_in(path)
-    )
-    return [(checkpoint.path, checkpoint) for checkpoint in found]
-
-
-def _verify(
-    verifier: verify.Verifier, path: Path, found: Found | None, is_read_only: bool
-) -> dict[str, Any] | None:
-    folder = path if found else path.parent
-    verdicts = (
-        verifier.checkpoint(found) if found else verifier.part(path, manifest.read(folder) or {})
-    )
-    if found and not found.is_still_there():
-        output.warn(f"{path} was deleted or replaced while it was read.")
-        return None
-    if not is_read_only:
-        verify.record(folder, verdicts)
-    files = [
-        {"path": folder / name, "status": verdict.status.value, "cause": verdict.cause}
-        for name, verdict in verdicts.items()
-    ]
-    is_ok = not any(verdict.status.is_finding for verdict in verdicts.values())
-    return {"path": path, "ok": is_ok, "files": files}
 
 
 def _print(report: dict[str, Any]) -> None:

@@ -2,17 +2,17 @@
 
 import contextlib
 import dataclasses
-import os
 import sys
-import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from lowmem_ckpt import torch_private
-from lowmem_ckpt.errors import CheckpointError, Path
-from lowmem_ckpt.formats import limits
+from lowmem_ckpt.errors import CheckpointError
+from lowmem_ckpt.formats import zip_reader
+from lowmem_ckpt.formats.kinds import TORCH_INDEX
+from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.streaming.plan import Copy
 from lowmem_ckpt.streaming.stored import StoredTensor
 
@@ -27,15 +27,13 @@ def is_dtensor(value: object) -> bool:
     return kind is not None and isinstance(value, kind)
 
 
-def has_pickled_shards(path: Path) -> bool:
+def has_pickled_shards(source: Source) -> bool:
     """Whether `torch.save` was given sharded DTensors. It writes only its own rank's part."""
-    if os.path.isfile(path):
-        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-            for name in archive.namelist():
-                if name.endswith("/data.pkl"):
-                    with archive.open(name) as file:
-                        pickled = file.read(limits.MAX_INDEX_BYTES)
-                    return b"DTensorSpec" in pickled and b"Shard" in pickled
+    with contextlib.suppress(CheckpointError):
+        for name, record in zip_reader.read_records(source, derive=True).items():
+            if name.endswith(f"/{TORCH_INDEX}"):
+                pickled = zip_reader.read_whole(source, record, verify=False)
+                return b"DTensorSpec" in pickled and b"Shard" in pickled
     return False
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 from zlib_ng import zlib_ng
 
+from lowmem_ckpt import storage
 from lowmem_ckpt.errors import (
     DamagedCheckpointError,
-    UnsafeCheckpointError,
     damaged,
-    finding_of,
+    naming,
     replaced,
     unsafe,
 )
@@ -22,11 +22,11 @@ from lowmem_ckpt.formats import kinds
 from lowmem_ckpt.formats.dcp import index, metadata
 from lowmem_ckpt.formats.dcp.dtensors import box_of
 from lowmem_ckpt.formats.dcp.index import ChunkedTensor, ChunkRead, Contents, Part, parts_of
+from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.streaming.memory import allocate
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.plan import Copy
 from lowmem_ckpt.streaming.reader import Reader
-from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import DamagedRecordError, Record, StoredTensor
 
 # A process may open 1,024 files by default, and there is one for each rank and recoverable.
@@ -62,20 +62,13 @@ class Files:
         """Errors inside name this file, unless they name another already."""
         path = self.folder / name
         source = self._open(name)
-        try:
+        with naming(path):
             if source.size < self._sizes.get(name, 0):
                 raise DamagedCheckpointError("it is cut short")
-            yield source
-        except DamagedRecordError as error:
-            raise damaged(path, f"the data of {error.record.name!r} {error.cause}") from None
-        except DamagedCheckpointError as error:
-            if finding_of(error):
-                raise
-            raise damaged(path, error) from None
-        except UnsafeCheckpointError as error:
-            if str(error).startswith(str(self.folder)):
-                raise
-            raise unsafe(path, error) from None
+            try:
+                yield source
+            except DamagedRecordError as error:
+                raise damaged(path, f"the data of {error.record.name!r} {error.cause}") from None
 
     def _open(self, name: str) -> Source:
         if name in self._sources:
@@ -85,7 +78,7 @@ class Files:
         if len(self._sources) > _MAX_OPEN:
             self._sources.popitem()[1].close()
         with contextlib.suppress(FileNotFoundError):
-            self._sources[name] = Source(self.folder / name)
+            self._sources[name] = storage.open_source(self.folder / name)
         if self._identify() != self._identity:
             raise replaced(self.folder)
         if name not in self._sources:
@@ -94,10 +87,8 @@ class Files:
         return self._sources[name]
 
     def _identify(self) -> int | None:
-        try:
-            return self.folder.stat().st_ino
-        except FileNotFoundError:
-            return None
+        status = storage.status(self.folder)
+        return status.inode if status else None
 
 
 class ShardedFolder:
@@ -160,11 +151,11 @@ class ShardedFolder:
 
     def _read_contents(self) -> Contents:
         files, stamp = self._files, None
-        if (files.folder / kinds.SHARD_INDEX).exists():
+        if storage.exists(files.folder / kinds.SHARD_INDEX):
             with files.reading(kinds.SHARD_INDEX) as source:
                 contents, stamp = index.read(source, self._options)
             # `cp folder/* elsewhere` leaves it behind, and only plain DCP needs it.
-            if not (files.folder / kinds.DCP_METADATA).exists():
+            if not storage.exists(files.folder / kinds.DCP_METADATA):
                 del contents.file_sizes[kinds.DCP_METADATA]
                 return contents
         with files.reading(kinds.DCP_METADATA) as source:

@@ -19,9 +19,9 @@ from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError
 from lowmem_ckpt.formats import kinds, torch_reader, tree
 from lowmem_ckpt.formats.dcp.dtensors import is_dtensor, local_tensor
 from lowmem_ckpt.formats.pickle_machine import expect
+from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.reader import Reader
-from lowmem_ckpt.streaming.source import Source
 from lowmem_ckpt.streaming.stored import Record, StoredTensor, contiguous_stride
 
 KeyPath = tuple[str | int, ...]

@@ -12,7 +12,7 @@ from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError, UnsafeCh
 from lowmem_ckpt.formats import limits, pickle_machine, torch_reader, tree
 from lowmem_ckpt.formats.dcp.index import ChunkedTensor, Contents
 from lowmem_ckpt.formats.pickle_machine import expect
-from lowmem_ckpt.streaming.source import Source
+from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.streaming.stored import StoredTensor
 
 if TYPE_CHECKING:
@@ -214,12 +214,9 @@ class Window(Source):
     """A range of an open file, as a file of its own."""
 
     def __init__(self, source: Source, start: int, size: int) -> None:
-        self.path = source.path
-        self.size = max(0, min(size, source.size - start))
-        self._source, self._start = source, start
+        size = max(0, min(size, source.size - start))
+        super().__init__(source.path, source.status._replace(size=size))
+        self._source, self._offset = source, start
 
     def read_into(self, views: Sequence[memoryview], offset: int, size: int) -> int:
-        return self._source.read_into(views, self._start + offset, size)
-
-    def prefetch(self, offset: int, size: int) -> None:
-        pass
+        return self._source.read_into(views, self._offset + offset, size)

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 from zlib_ng import zlib_ng
 
-from lowmem_ckpt import torch_private
+from lowmem_ckpt import storage, torch_private
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.formats import kinds, torch_writer
 from lowmem_ckpt.formats.dcp import index
@@ -29,9 +29,7 @@ from lowmem_ckpt.formats.writing import write_file
 from lowmem_ckpt.formats.zip_writer import ZipWriter
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Produced, Segment, segment_of
-from lowmem_ckpt.streaming.sink import Sink
 from lowmem_ckpt.streaming.writer import combined_crc, write_segments
-from lowmem_ckpt.threads import closing_surely
 
 ReadChunks = Callable[[Iterable[ChunkRead]], None]
 
@@ -166,7 +164,7 @@ class ItemFile:
 
     def write(self, path: Path, options: StreamOptions) -> Written:
         """Write and sync."""
-        with closing_surely(lambda: Sink(path)) as sink:
+        with storage.creating(path) as sink:
             write_segments(sink, self._segments, options)
             sink.sync()
         return Written(self._size, combined_crc(self._segments))
@@ -236,7 +234,7 @@ class _StreamingWriter(dcp.StorageWriter):
         self.synced: dict[str, Written] = {}
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        self._folder.mkdir(exist_ok=True)
+        storage.make_folders(self._folder)
         return dataclasses.replace(plan, storage_data=self._state.outline())
 
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
@@ -317,9 +315,7 @@ class _StreamingWriter(dcp.StorageWriter):
             storage_meta=StorageMeta(save_id=save_id),
         )
         data = memoryview(pickle.dumps(metadata, protocol=4))
-        with closing_surely(lambda: Sink(self._folder / kinds.DCP_METADATA)) as sink:
-            sink.write([data], 0)
-            sink.sync()
+        storage.write(self._folder / kinds.DCP_METADATA, data, sync=True)
         tail = data[-index.METADATA_TAIL :]
         return index.Stamp(save_id, len(data), zlib_ng.crc32(data), zlib_ng.crc32(tail))
 

@@ -1,0 +1,79 @@
+"""The system calls of one resume, counted by strace, beside SpeechBrain's."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from speechbrain.utils.checkpoints import Checkpointer
+from speechbrain.utils.epoch_loop import EpochCounter
+
+import lowmem_ckpt
+from benchmarks import markdown
+from benchmarks.results import OURS, SPEECHBRAIN, Skipped
+from benchmarks.runner import Settings
+from benchmarks.studies import Study
+from benchmarks.targets import MET, MISSED, Verdict
+
+_COUNTS = (1, 50, 500)
+_MAX_RATIO = 1.5
+_MARK = "/lowmem_ckpt-benchmark-mark"
+# One line for each call. A call that another thread cuts into has a second, which starts with "<".
+_CALL = re.compile(r"^\d+ +\w+\(", re.MULTILINE)
+
+
+def run(settings: Settings, work_dir: Path) -> Study:
+    if not shutil.which("strace"):
+        raise Skipped("strace is not installed")
+    counts = sorted({max(1, round(count * min(1, settings.scale))) for count in _COUNTS})
+    trace = work_dir / "trace"
+    command = ["strace", "-f", "-o", str(trace), sys.executable, "-m", __name__, str(work_dir)]
+    for count in counts:
+        for name in (OURS, SPEECHBRAIN):
+            checkpointer = _checkpointer(name, work_dir, count)
+            for _ in range(count):
+                checkpointer.save_checkpoint()
+    if subprocess.run([*command, *map(str, counts)], check=False).returncode:
+        raise Skipped("strace cannot trace here")
+    # Each part ends with the start of a mark's own call.
+    found = [len(_CALL.findall(part)) - 1 for part in trace.read_text().split(_MARK)[1::2]]
+    data = {n: {OURS: found[2 * at], SPEECHBRAIN: found[2 * at + 1]} for at, n in enumerate(counts)}
+    rows, verdicts = [], []
+    for count, calls in data.items():
+        ratio = calls[OURS] / calls[SPEECHBRAIN]
+        rows.append([f"{count:,}", f"{calls[OURS]:,}", f"{calls[SPEECHBRAIN]:,}", f"{ratio:.2f}x"])
+        target = f"{count:,} in the folder: at most {_MAX_RATIO}x SpeechBrain's calls"
+        status = MET if ratio <= _MAX_RATIO else MISSED
+        verdicts.append(Verdict("system_calls", target, status, f"{ratio:.2f}x"))
+    header = ["checkpoints in the folder", "lowmem_ckpt", "SpeechBrain", "ratio"]
+    text = f"## System calls of a resume\n\n{markdown.table(header, rows)}"
+    return Study(text, verdicts, {str(count): calls for count, calls in data.items()})
+
+
+def _checkpointer(name: str, work_dir: Path, count: int) -> Checkpointer:
+    model = torch.nn.Linear(8, 8)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(8)).sum().backward()
+    optimizer.step()
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    kind = lowmem_ckpt.Checkpointer if name == OURS else Checkpointer
+    return kind(work_dir / f"{name}-{count}", {**objects, "counter": EpochCounter(9)})
+
+
+def _resume_between_marks(work_dir: Path, counts: list[int]) -> None:
+    for count in counts:
+        for name in (OURS, SPEECHBRAIN):
+            # The first resume imports what it needs.
+            _checkpointer(name, work_dir, counts[0]).recover_if_possible()
+            checkpointer = _checkpointer(name, work_dir, count)
+            os.access(_MARK, os.F_OK)
+            checkpointer.recover_if_possible()
+            os.access(_MARK, os.F_OK)
+
+
+if __name__ == "__main__":
+    _resume_between_marks(Path(sys.argv[1]), list(map(int, sys.argv[2:])))

@@ -1,0 +1,191 @@
+"""Bytes and names. No other layer makes a file system call.
+
+These functions are built on `Storage` alone, so they work in any place that `at` knows.
+"""
+
+import contextlib
+import errno
+import secrets
+import tempfile
+from collections.abc import Container, Iterable, Iterator
+from pathlib import Path
+
+from lowmem_ckpt import cleanup
+from lowmem_ckpt.errors import AnyPath
+from lowmem_ckpt.storage.interface import Listed, Sink, Source, Status, Storage
+from lowmem_ckpt.storage.local import LocalStorage
+from lowmem_ckpt.threads import closing_surely, uninterrupted
+
+_LOCAL = LocalStorage()
+
+
+def at(path: AnyPath) -> Storage:
+    """Return the storage that holds `path`."""
+    return _LOCAL
+
+
+def status(path: AnyPath, follow_links: bool = True) -> Status | None:
+    """Return None if nothing has this name."""
+    try:
+        return at(path).status(path, follow_links)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            return None
+        raise
+
+
+def exists(path: AnyPath, follow_links: bool = True) -> bool:
+    return status(path, follow_links) is not None
+
+
+def is_file(path: AnyPath) -> bool:
+    return (found := status(path)) is not None and found.kind == "file"
+
+
+def is_folder(path: AnyPath) -> bool:
+    return (found := status(path)) is not None and found.kind == "folder"
+
+
+def is_link(path: AnyPath) -> bool:
+    return (found := status(path, follow_links=False)) is not None and found.kind == "link"
+
+
+def resolve(path: AnyPath) -> Path:
+    return at(path).resolve(path)
+
+
+def listing(folder: AnyPath) -> dict[str, Listed]:
+    return at(folder).list(folder)
+
+
+def walk(folder: Path) -> Iterator[tuple[Path, Listed]]:
+    """Yield all that is below `folder`, in order, a folder before its content. Follow no link."""
+    for name, listed in sorted(listing(folder).items()):
+        yield folder / name, listed
+        if listed.is_folder and not listed.is_link:
+            with contextlib.suppress(FileNotFoundError):
+                yield from walk(folder / name)
+
+
+def files_below(path: Path) -> list[Path]:
+    """Return a file itself, or all files in a folder and its subfolders."""
+    if not is_folder(path):
+        return [path]
+    return [file for file, listed in walk(path) if not listed.is_folder]
+
+
+def size_of(path: Path) -> int:
+    """The bytes of a file or below a folder. What is deleted meanwhile counts as nothing."""
+    try:
+        return sum(s.size for s in map(status, files_below(path)) if s and s.kind == "file")
+    except FileNotFoundError:
+        return 0
+
+
+def open_source(path: AnyPath) -> Source:
+    return at(path).open(path)
+
+
+def read(path: AnyPath) -> bytes:
+    with open_source(path) as source:
+        return bytes(source.read(0, source.size))
+
+
+def creating(path: AnyPath) -> contextlib.AbstractContextManager[Sink]:
+    return closing_surely(lambda: at(path).create(path))
+
+
+def write(path: AnyPath, *data: bytes | memoryview, sync: bool = False) -> None:
+    uninterrupted(write_blocks)(path, data, sync)
+
+
+def write_blocks(
+    path: AnyPath, blocks: Iterable[bytes | bytearray | memoryview], sync: bool = False
+) -> None:
+    with creating(path) as sink:
+        offset = 0
+        for block in blocks:
+            sink.write([memoryview(block)], offset)
+            offset += len(block)
+        if sync:
+            sink.sync()
+
+
+@uninterrupted
+def replace(path: Path, data: bytes, sync: bool = False) -> None:
+    """Give a small file new content in one step. Several processes may do so at once."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    with cleanup.on_failure(lambda: discard(draft)):
+        write(draft, data, sync=sync)
+        at(path).rename(draft, path, replaces_file=True)
+    if sync:
+        sync_folder(path.parent)
+
+
+def copy(path: Path, target: Path, sync: bool = False) -> None:
+    """Copy a file or a folder, with what its links point to."""
+    if is_folder(path):
+        make_folders(target)
+        for name in listing(path):
+            copy(path / name, target / name, sync)
+    else:
+        with open_source(path) as source:
+            write_blocks(target, source.blocks(), sync)
+
+
+def rename(path: AnyPath, target: AnyPath) -> None:
+    at(path).rename(path, target)
+
+
+def make_folders(path: Path) -> None:
+    """Make a folder and those above it, as far as they are missing."""
+    try:
+        at(path).make_folder(path)
+    except FileNotFoundError:
+        if path.parent == path or exists(path.parent):
+            raise
+        make_folders(path.parent)
+        make_folders(path)
+    except OSError:
+        if not is_folder(path):
+            raise
+
+
+def delete_file(path: AnyPath) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        at(path).delete(path)
+
+
+def discard(path: Path) -> None:
+    """Delete as much of a file or a folder as can be deleted, and raise no error for the rest."""
+    with contextlib.suppress(OSError):
+        is_folder = at(path).status(path, follow_links=False).kind == "folder"
+        for name in listing(path) if is_folder else ():
+            discard(path / name)
+        at(path).delete(path, is_folder)
+
+
+def sync_folder(folder: AnyPath) -> None:
+    at(folder).sync(folder, is_folder=True)
+
+
+def sync_tree(folder: Path, already_synced: Container[Path] = ()) -> None:
+    for name, listed in listing(folder).items():
+        path = folder / name
+        if listed.is_link or path in already_synced:
+            continue
+        if listed.is_folder:
+            sync_tree(path, already_synced)
+        elif is_file(path):
+            at(path).sync(path)
+    sync_folder(folder)
+
+
+@contextlib.contextmanager
+def temporary_file(name: str, blocks: Iterable[bytes | bytearray]) -> Iterator[Path]:
+    """Yield a local file with this name and content, which only this user can read."""
+    folder = Path(tempfile.gettempdir(), f"lowmem_ckpt-{secrets.token_hex(8)}")
+    with cleanup.always(lambda: discard(folder)):
+        at(folder).make_folder(folder, is_private=True)
+        write_blocks(folder / name, blocks)
+        yield folder / name
