@@ -54,9 +54,9 @@ def run(settings: Settings, work_dir: Path) -> Study:
 
 
 def _checkpointer(name: str, work_dir: Path, count: int) -> Checkpointer:
-    model = torch.nn.Linear(8, 8)
+    model = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(4)))
     optimizer = torch.optim.AdamW(model.parameters())
-    model(torch.ones(8)).sum().backward()
+    model(torch.ones(128)).sum().backward()
     optimizer.step()
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler}

@@ -17,7 +17,7 @@ from speechbrain import Stage, core
 from lowmem_ckpt.brain import record as records
 from lowmem_ckpt.brain.record import Record
 from lowmem_ckpt.brain.run import Run
-from lowmem_ckpt.dropin import agreement
+from lowmem_ckpt.dropin import ranks
 from lowmem_ckpt.state.sharded import is_sharded
 
 _SPEECHBRAIN_FIT_BATCH = core.Brain.fit_batch
@@ -92,12 +92,12 @@ class Brain(core.Brain):
     def on_fit_start(self) -> None:
         """Prepare as SpeechBrain does. All ranks resume from one checkpoint."""
         # Outside `fit`, a recipe may call this on one rank.
-        with (agreement.required if self._lowmem_run else agreement.if_all_come)(self):
+        with (ranks.all_load if self._lowmem_run else ranks.if_all_come)(self):
             super().on_fit_start()
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """Evaluate as SpeechBrain does. If all ranks call this, they load one checkpoint."""
-        with agreement.if_all_come(self):
+        with ranks.if_all_come(self):
             return super().evaluate(*args, **kwargs)
 
     def fit_batch(self, batch: Any) -> torch.Tensor:
@@ -165,6 +165,7 @@ def _record_of(brain: Any) -> Record | None:
 
 
 def _are_outputs_unused(brain: Any) -> bool:
+    """Prove, where that is possible, that `on_fit_batch_end` never looks at `outputs`."""
     hook = getattr(brain, _NAME)
     if not isinstance(hook, types.MethodType):
         return False

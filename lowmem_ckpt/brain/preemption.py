@@ -180,6 +180,8 @@ def _is_flagged(checkpoint: Any) -> bool:
 
 
 class Preemption:
+    """The checkpoint, the marker and the exit status of a run that is asked to stop."""
+
     def __init__(self, checkpointer: Any) -> None:
         self._checkpointer = checkpointer
         default = Path(checkpointer.checkpoints_dir, MARKER_NAME)

@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 
 class Caveats:
+    """Says, once, what keeps a resumed run from being exact."""
+
     def __init__(self) -> None:
         self._logged: set[str] = set()
 

@@ -11,14 +11,14 @@ from speechbrain import Stage
 from speechbrain.dataio.dataloader import LoopedLoader
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lowmem_ckpt.brain import passes, preemption, resuming, stage_hooks, values
+from lowmem_ckpt.brain import passes, preemption, resuming, snapshots, stage_hooks
 from lowmem_ckpt.brain import record as records
 from lowmem_ckpt.brain.preemption import Preemption, wait_for_save
 from lowmem_ckpt.brain.record import DONE, TRAINING, VALIDATING, Loaded, Record
 from lowmem_ckpt.brain.resuming import Caveats, Start
 from lowmem_ckpt.brain.snapshots import Snapshot, Snapshots, forget_early_stopping
 from lowmem_ckpt.brain.stage_hooks import hold_statistics
-from lowmem_ckpt.dropin import agreement, ranks
+from lowmem_ckpt.dropin import ranks
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class Run:
             with self._preemption.superseding(), self._starting:
                 self._starting.enter_context(records.reading(brain, self._note_load))
                 # A recipe's own `on_fit_start` may load by itself.
-                self._starting.enter_context(agreement.if_all_come(brain))
+                self._starting.enter_context(ranks.if_all_come(brain))
                 yield
                 wait_for_save(brain.checkpointer)
                 if self._is_before_checkpoint():
@@ -124,7 +124,7 @@ class Run:
         self._snapshots.is_own = loaded.is_own
         if record.world_size == ranks.rank_and_count()[1]:
             self._position.move_to(record.pass_start, record.taken)
-        if not values.fits_devices(record.now["generators"], self._snapshots.devices):
+        if not snapshots.fits_devices(record.now["generators"], self._snapshots.devices):
             self._caveats.log("the checkpoint was saved on another kind of device.")
         if start is not Start.NEXT_EPOCH:
             return True
@@ -346,7 +346,7 @@ class Run:
         brain, attributes = self._brain, None
         try:
             attributes = self._handover.values() if self._phase == VALIDATING else {}
-        except values.NotPlainError as error:
+        except snapshots.NotPlainError as error:
             self._caveats.log(
                 f"`on_stage_end` sets {error}. That cannot be saved, so after a preemption in "
                 "validation the hook runs a second time."
@@ -372,7 +372,7 @@ class Run:
 
     def _check_last_save(self) -> None:
         saved, self._saved = self._saved, None
-        if saved and not values.are_equal(saved, self._snapshots.take()):
+        if saved and not snapshots.are_equal(saved, self._snapshots.take()):
             self._caveats.log(
                 "`on_stage_end` draws random numbers or updates early stopping after it saves. "
                 "Make the save its last statement."

@@ -1,7 +1,9 @@
 """Finds all that steers training outside the checkpointer, and takes or restores its state."""
 
 import contextlib
+import functools
 import itertools
+import json
 import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from speechbrain import Stage
 from speechbrain.augment.freq_domain import SpectrogramDrop
 from speechbrain.augment.time_domain import AddNoise, AddReverb, FastDropChunk
 from speechbrain.dataio.dataloader import LoopedLoader
@@ -17,7 +20,13 @@ from speechbrain.processing.features import GlobalNorm
 from speechbrain.utils.epoch_loop import EpochCounterWithStopper
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from lowmem_ckpt.brain import private, values
+from lowmem_ckpt.brain import private
+
+# Recipes keep statistics in dicts by stage.
+_STAGE_KEYS = {stage: f"<{stage}>" for stage in Stage}
+_STAGES = {key: stage for stage, key in _STAGE_KEYS.items()}
+# In the dict that stands for a tensor on a device: that device's index, less the current one's.
+_DEVICE_OFFSET = "<device offset>"
 
 _MASK_ROWS_AT_ONCE = 32
 
@@ -28,6 +37,130 @@ _DATA = (DataLoader, LoopedLoader, Sampler, Dataset)
 # A longer container holds data, such as a vocabulary.
 _MAX_ITEMS = 1000
 _MAX_DEPTH = 64
+
+
+class NotPlainError(TypeError):
+    pass
+
+
+def plain_copy(value: Any, depth: int = 0, *, scalars_only: bool = False) -> Any:
+    """Return a copy on the CPU, with NumPy's scalars as Python's."""
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if isinstance(value, np.bool_ | np.integer | np.float16 | np.float32 | np.float64):
+        return value.item()
+    if kind is torch.Tensor and not (scalars_only and value.numel() > 1):
+        values = value.detach().to("cpu", copy=True)
+        if value.is_cpu:
+            return values
+        return {_DEVICE_OFFSET: value.device.index - _current_index(value.device), "values": values}
+    if depth < 16:  # It may contain itself.
+        copy = functools.partial(plain_copy, depth=depth + 1, scalars_only=scalars_only)
+        if kind in (list, tuple):
+            return kind(map(copy, value))
+        if kind is dict and all(type(key) in (str, int, Stage) for key in value):
+            return {_STAGE_KEYS.get(key, key): copy(item) for key, item in value.items()}
+    raise NotPlainError(kind.__name__)
+
+
+def revived(value: Any, home: torch.device) -> Any:
+    """Return a result of `copy_of` with the keys that it had, and its tensors on their devices.
+
+    A rank may have another GPU now, or none. So `home` takes the place of its former device.
+    """
+    if type(value) in (list, tuple):
+        return type(value)(revived(item, home) for item in value)
+    if type(value) is dict and _DEVICE_OFFSET in value:
+        return value["values"].to(_beside(home, value[_DEVICE_OFFSET]))
+    if type(value) is dict:
+        return {_STAGES.get(key, key): revived(item, home) for key, item in value.items()}
+    return value
+
+
+def _current_index(device: torch.device) -> int:
+    """A backend with one device, such as MPS, need not say which is current."""
+    return getattr(torch.get_device_module(device), "current_device", lambda: 0)()
+
+
+def _beside(home: torch.device, offset: int) -> torch.device:
+    index = (home.index or 0) + offset
+    exists = 0 <= index < torch.get_device_module(home).device_count()
+    return torch.device(home.type, index) if offset and exists else home
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor):
+        return isinstance(second, torch.Tensor) and torch.equal(first, second)
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(are_equal(first[k], second[k]) for k in first)
+    return bool(first == second)
+
+
+def generator_states(devices: list[torch.device]) -> dict[str, Any]:
+    return {
+        "torch": torch.get_rng_state(),
+        "python": python_state(random),
+        "numpy": _packed(np.random.get_state(legacy=False)),
+        "devices": {
+            key: torch.get_device_module(device).get_rng_state(device)
+            for key, device in _by_key(devices).items()
+        },
+    }
+
+
+def set_generator_states(states: dict[str, Any], devices: list[torch.device]) -> None:
+    torch.set_rng_state(states["torch"])
+    set_python_state(random, states["python"])
+    np.random.set_state(_unpacked(states["numpy"]))
+    for key, device in _by_key(devices).items():
+        if key in states["devices"]:
+            torch.get_device_module(device).set_rng_state(states["devices"][key], device)
+
+
+def fits_devices(states: dict[str, Any], devices: list[torch.device]) -> bool:
+    return states["devices"].keys() == _by_key(devices).keys()
+
+
+def _by_key(devices: list[torch.device]) -> dict[str, torch.device]:
+    """By position, since a rank may get another device index after a restart."""
+    return {
+        f"{device.type}/{position}": device
+        for position, device in enumerate(devices)
+        if hasattr(getattr(torch, device.type, None), "get_rng_state")
+    }
+
+
+def python_state(generator: Any) -> torch.Tensor:
+    return _packed(generator.getstate())
+
+
+def set_python_state(generator: Any, state: torch.Tensor) -> None:
+    version, words, next_gauss = _unpacked(state)
+    generator.setstate((version, tuple(words), next_gauss))
+
+
+def numpy_state(generator: Any) -> torch.Tensor:
+    if isinstance(generator, np.random.RandomState):
+        return _packed(generator.get_state(legacy=False))
+    return _packed(generator.bit_generator.state)
+
+
+def set_numpy_state(generator: Any, state: torch.Tensor) -> None:
+    if isinstance(generator, np.random.RandomState):
+        generator.set_state(_unpacked(state))
+    else:
+        generator.bit_generator.state = _unpacked(state)
+
+
+def _packed(state: object) -> torch.Tensor:
+    """JSON in a tensor, so that a rank reads no more of a file than its own part."""
+    text = json.dumps(state, default=lambda array: array.tolist(), separators=(",", ":"))
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+
+def _unpacked(state: torch.Tensor) -> Any:
+    return json.loads(state.numpy().tobytes())
 
 
 @dataclass(frozen=True)
@@ -130,7 +263,7 @@ def _stopper(counter: Any) -> dict[str, Any]:
     state = {name: getattr(counter, name) for name in names}
     # NumPy's arrays and torch's subclasses have no plain form, but hold a single number here.
     return {
-        name: values.plain_copy(value if type(value) is torch.Tensor else np.asarray(value).item())
+        name: plain_copy(value if type(value) is torch.Tensor else np.asarray(value).item())
         for name, value in state.items()
     }
 
@@ -143,7 +276,7 @@ def _set_stopper(counter: Any, state: dict[str, Any]) -> None:
 
 def _python_state(generator: Any) -> torch.Tensor | None:
     has_state = not isinstance(generator, random.SystemRandom)
-    return values.python_state(generator) if has_state else None
+    return python_state(generator) if has_state else None
 
 
 def _torch_state(generator: Any) -> dict[str, Any]:
@@ -163,8 +296,8 @@ _NUMPY = (np.random.Generator, np.random.RandomState)
 # The names are stored. The first kind that matches counts.
 _KINDS = [
     _StateKind("torch", torch.Generator, _torch_state, _set_torch_state, True),
-    _StateKind("python", random.Random, _python_state, values.set_python_state, True),
-    _StateKind("numpy", _NUMPY, values.numpy_state, values.set_numpy_state, True),
+    _StateKind("python", random.Random, _python_state, set_python_state, True),
+    _StateKind("numpy", _NUMPY, numpy_state, set_numpy_state, True),
     _StateKind("batches", DynamicBatchSampler, _batch_plan, _set_batch_plan, True),
     _StateKind("epoch", Sampler, _sampler_epoch, _set_sampler_epoch, True),
     _StateKind("sounds", (AddNoise, AddReverb), _sound_position, _set_sound_position),
@@ -212,7 +345,7 @@ class Snapshots:
             name for name, loader in self._loaders.items() if private.has_persistent_workers(loader)
         }
         return {
-            "generators": values.generator_states(self.devices),
+            "generators": generator_states(self.devices),
             "objects": {**self._waiting, **{k: v for k, v in states.items() if v is not None}},
             "workers": sorted(running | self._had_workers),
         }
@@ -220,13 +353,13 @@ class Snapshots:
     def restore(self, snapshot: Snapshot) -> None:
         self._had_workers = set(snapshot["workers"])
         states = snapshot["objects"]
-        if not values.fits_devices(snapshot["generators"], self.devices):
+        if not fits_devices(snapshot["generators"], self.devices):
             # They would be on another device than the batches. The augmenter draws new ones.
             states = {key: state for key, state in states.items() if not key.endswith(":masks")}
         self._set_objects(states)
         # Last, since an augmenter draws numbers as it finds its place.
         if self.is_own:
-            values.set_generator_states(snapshot["generators"], self.devices)
+            set_generator_states(snapshot["generators"], self.devices)
 
     @contextlib.contextmanager
     def starting_workers(self, name: str, loader: Any) -> Iterator[None]:
@@ -247,7 +380,7 @@ class Snapshots:
         self._waiting = {key: state for key, state in states.items() if key.startswith(unseen)}
         for key, kind, obj in self._carriers():
             if key in states and (self.is_own or kind.name in ("stopper", "scaler")):
-                kind.set(obj, values.revived(states[key], torch.device(self._brain.device)))
+                kind.set(obj, revived(states[key], torch.device(self._brain.device)))
 
     def _carriers(self) -> list[tuple[str, _StateKind, Any]]:
         recoverables = self._brain.checkpointer.recoverables.values()

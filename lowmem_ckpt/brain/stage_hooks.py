@@ -9,7 +9,7 @@ import torch
 from speechbrain.nnet import schedulers
 from speechbrain.processing.features import GlobalNorm, InputNormalization
 
-from lowmem_ckpt.brain.values import NotPlainError, plain_copy, revived
+from lowmem_ckpt.brain.snapshots import NotPlainError, plain_copy, revived
 
 _KEPT_BY_SPEECHBRAIN = {"step", "avg_train_loss", "optimizer_step"}
 

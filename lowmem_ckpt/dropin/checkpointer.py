@@ -13,8 +13,7 @@ from speechbrain.utils.checkpoints import Checkpoint, ckpt_recency
 from speechbrain.utils.distributed import if_main_process, is_local_rank_zero
 
 from lowmem_ckpt import background, cleanup, interrupts, storage
-from lowmem_ckpt.dropin import agreement, hooks, nodes
-from lowmem_ckpt.dropin.contents import BaseWeights
+from lowmem_ckpt.dropin import distributed, hooks, ranks
 from lowmem_ckpt.dropin.hooks import Recoverable
 from lowmem_ckpt.dropin.load import Loader
 from lowmem_ckpt.dropin.ranks import are_several, guarded, together
@@ -26,7 +25,7 @@ from lowmem_ckpt.dropin.resume import (
     as_checkpoint,
     load_named,
 )
-from lowmem_ckpt.dropin.save import Save, SaveOptions, is_streamed
+from lowmem_ckpt.dropin.save import BaseWeights, Save, SaveOptions, is_streamed
 from lowmem_ckpt.formats.writing import FORMATS
 from lowmem_ckpt.store import health, publishing, retention
 from lowmem_ckpt.store.damage import DamageLog
@@ -261,7 +260,7 @@ class Checkpointer(checkpoints.Checkpointer):
         # Another rank may still be loading what is about to go.
         together(self._wait_unless_held)
         together(choose)
-        nodes.delete_copies(Path(self.checkpoints_dir), deleted)
+        distributed.delete_copies(Path(self.checkpoints_dir), deleted)
 
     def list_checkpoints(self) -> list[Checkpoint]:
         """List the checkpoints that are not known to be damaged."""
@@ -324,7 +323,7 @@ class Checkpointer(checkpoints.Checkpointer):
             self.load_checkpoint(chosen, **({} if only is None else {"only": loader.names}))
 
         with agreeing(loader):
-            is_joint = agreement.is_on(recoverable.obj for recoverable in loader.recoverables)
+            is_joint = ranks.are_all_loading(recoverable.obj for recoverable in loader.recoverables)
             resume = (JointResume if is_joint else Resume)(
                 loader,
                 Path(self.checkpoints_dir),

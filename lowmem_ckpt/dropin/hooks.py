@@ -37,6 +37,8 @@ __all__ = [
 
 @dataclass(frozen=True)
 class Recoverable:
+    """What a checkpointer has been told about one of its recoverables."""
+
     name: str
     obj: Any
     # None where the object has no such hook.

@@ -15,9 +15,13 @@ from speechbrain.utils import checkpoints
 from speechbrain.utils.checkpoints import Checkpoint
 
 from lowmem_ckpt import background, cleanup, interrupts, storage
-from lowmem_ckpt.dropin import agreement, hooks
-from lowmem_ckpt.dropin.hook_access import can_reach
-from lowmem_ckpt.dropin.hook_steps import SpeechBrainHookStep, UserHookStep, is_speechbrains
+from lowmem_ckpt.dropin import hooks, ranks
+from lowmem_ckpt.dropin.hook_steps import (
+    SpeechBrainHookStep,
+    UserHookStep,
+    can_reach,
+    is_speechbrains,
+)
 from lowmem_ckpt.dropin.hooks import Recoverable
 from lowmem_ckpt.dropin.progress import progress_bar
 from lowmem_ckpt.dropin.ranks import guarded
@@ -112,10 +116,10 @@ class LoadPlan:
             for step in self._verified_first:
                 step.verify()
             if self._verify_first:
-                agreement.barrier()
+                ranks.meet_in_attempt()
             for step in (*self._early, *self._late):
                 if self._late and step is self._late[0]:
-                    agreement.barrier()
+                    ranks.meet_in_attempt()
                 if (request := refresh(step.request)) is not step.request:
                     self._steps.append(step := _step(request))
                     unsettled.append(step)

@@ -23,7 +23,7 @@ from lowmem_ckpt.errors import CheckpointError, printable
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.keys import is_skipped
 from lowmem_ckpt.state.module_check import all_expected_keys, load_strictly
-from lowmem_ckpt.state.stand_ins import standing_in
+from lowmem_ckpt.state.modules import standing_in
 from lowmem_ckpt.state.transfer import Report, Transfer
 from lowmem_ckpt.store.checkpoint import Entry
 from lowmem_ckpt.streaming.options import DEFAULT_BUFFER_SIZE, StreamOptions, as_list, read_options

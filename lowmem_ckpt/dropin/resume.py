@@ -10,7 +10,7 @@ from speechbrain.dataio.dataloader import LoopedLoader, SaveableDataLoader
 from speechbrain.utils.checkpoints import Checkpoint
 
 from lowmem_ckpt import cleanup
-from lowmem_ckpt.dropin import agreement, ranks
+from lowmem_ckpt.dropin import ranks
 from lowmem_ckpt.dropin.load import Loader, reporting_changes
 from lowmem_ckpt.errors import CheckpointError, Damage, DamagedCheckpointError, replaced
 from lowmem_ckpt.state.sharded import is_sharded
@@ -38,16 +38,16 @@ def load_named(loader: Loader, checkpoint: Checkpoint) -> None:
         return error.problem or str(error) if isinstance(error, DamagedCheckpointError) else None
 
     with reporting_changes(loader), agreeing(loader):
-        if not (_has_shards(loader) and agreement.is_on(())):
+        if not (_has_shards(loader) and ranks.are_all_loading(())):
             load()
-        elif findings := agreement.attempt(load, damage):
+        elif findings := ranks.attempt_together(load, damage):
             # Of one class on all ranks, or a recipe's handler would run on only some.
             raise DamagedCheckpointError(findings[0])
 
 
 def agreeing(loader: Loader) -> contextlib.AbstractContextManager[None]:
     """No rank can use sharded state alone, so all are loading, and can fall back together."""
-    return agreement.required() if _has_shards(loader) else contextlib.nullcontext()
+    return ranks.all_load() if _has_shards(loader) else contextlib.nullcontext()
 
 
 def _has_shards(loader: Loader) -> bool:
@@ -254,7 +254,7 @@ class JointResume(Resume):
                 return None
             return "damaged" if chosen.path in self._failed else "gone"
 
-        excuses = agreement.attempt(load, excuse)
+        excuses = ranks.attempt_together(load, excuse)
         if not excuses:
             return True
         # The rank that has found the damage tells its cause with its next proposal.

@@ -6,7 +6,7 @@ import logging
 import os
 import queue
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,7 @@ from speechbrain.utils.distributed import (
 
 from lowmem_ckpt import background, cleanup, interrupts, storage
 from lowmem_ckpt.cleanup import collector_paused
-from lowmem_ckpt.dropin import nodes, ranks, sharded, steps
-from lowmem_ckpt.dropin.contents import BaseWeights, states_to_write
+from lowmem_ckpt.dropin import distributed, ranks, steps
 from lowmem_ckpt.dropin.hooks import Recoverable
 from lowmem_ckpt.dropin.load import is_torch_recovery
 from lowmem_ckpt.dropin.progress import progress_bar
@@ -33,12 +32,82 @@ from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.sharded import is_sharded
 from lowmem_ckpt.store import checkpoint, linking, manifest, publishing
 from lowmem_ckpt.store import meta as meta_file
+from lowmem_ckpt.store.checkpoint import REST_SUFFIX
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.threads import uninterrupted
 
 logger = logging.getLogger(__name__)
 
+# For a parameter whose values were not seen before training could change them.
+_UNKNOWN = ""
+
 _SPEECHBRAIN_SAVES = checkpoints.torch_save, checkpoints.torch_save_once_per_node
+
+
+class BaseWeights:
+    """The parameters as a run finds them, which a restart will find again."""
+
+    def __init__(self) -> None:
+        # By `id`, which survives a move to a device and the insertion of adapters.
+        self._fingerprints: dict[int, str] = {}
+        self._warned: set[str] = set()
+
+    def note(self, obj: object) -> None:
+        """Call this before the first load. Any parameter may be frozen later."""
+        if isinstance(obj, torch.nn.Module):
+            self._never_leave_out(filter(torch.nn.parameter.is_lazy, obj.parameters()))
+            live = frozen.parameters_of(obj)
+            new = {key: p for key, p in live.items() if id(p) not in self._fingerprints}
+            for key, fingerprint in frozen.fingerprints(new).items():
+                self._fingerprints[id(new[key])] = fingerprint
+
+    def dispensable(self, name: str, module: torch.nn.Module, keys: Any) -> frozen.Fingerprints:
+        """The frozen parameters among `keys` that are still as they were found."""
+        self._never_leave_out(p for p in module.parameters() if p.requires_grad)
+        live = frozen.parameters_of(module)
+        live = {key: p for key, p in live.items() if key in keys and not p.requires_grad}
+        same = {
+            key: fingerprint
+            for key, fingerprint in frozen.fingerprints(live).items()
+            if self._fingerprints.setdefault(id(live[key]), fingerprint) == fingerprint
+        }
+        if (changed := [key for key in live if key not in same]) and name not in self._warned:
+            self._warned.add(name)
+            logger.warning(
+                '%d frozen parameters of "%s", such as %s, may have changed since the run began. '
+                "They are saved, since a restart would not have them.",
+                *(len(changed), name, changed[0]),
+            )
+        return same
+
+    def _never_leave_out(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Those that were noted in time keep their fingerprints."""
+        for parameter in parameters:
+            self._fingerprints.setdefault(id(parameter), _UNKNOWN)
+
+
+def states_to_write(
+    name: str, obj: Any, hook: Any, path: Path, base: BaseWeights | None
+) -> Iterator[tuple[Path, Any]]:
+    """`base` is given where frozen parameters are to be left out."""
+    state_dict = obj.state_dict()
+    if not state_dict:
+        logger.warning("%s gets an empty state dict, from %s.", path.name, type(obj).__name__)
+    absent = {}
+    if base and isinstance(obj, torch.nn.Module):
+        absent = base.dispensable(name, obj, state_dict)
+    if not steps.is_adapter_hook(hook, obj):
+        if absent:
+            frozen.remember(obj)
+        yield path, frozen.leave_out(state_dict, absent) if absent else state_dict
+        return
+    trainable = {key: state_dict[key] for key in steps.trainable_keys(obj)}
+    yield path, frozen.leave_out(trainable, absent) if absent else trainable
+    if base:
+        for key in (*trainable, *absent):
+            del state_dict[key]
+        if state_dict:
+            yield path.with_suffix(REST_SUFFIX), state_dict
 
 
 @guarded
@@ -49,7 +118,7 @@ def torch_save(obj: Any, path: str | os.PathLike[str]) -> None:
     The file is synced. This needs at most 32 MiB of host memory.
     """
     for target, state_dict in states_to_write("", obj, torch_save, Path(path), base=None):
-        sharded.refuse_shards(state_dict, target)
+        distributed.refuse_shards(state_dict, target)
         interrupts.report_if_interrupted(functools.partial("{} may be incomplete.".format, target))
         with collector_paused():
             prepare(state_dict, "torch", target).write(target, StreamOptions())
@@ -82,7 +151,7 @@ class SaveOptions:
             'frozen="link"': self.links,
             'frozen="skip"': self.base,
         }
-        sharded.refuse_options(filter(chosen.get, chosen), objects)
+        distributed.refuse_options(filter(chosen.get, chosen), objects)
 
 
 class Save:
@@ -216,22 +285,24 @@ class Save:
         def stage() -> str | None:
             if self._staged:
                 return None
-            self._staged = nodes.stage_if_apart(root, of_main.name)
+            self._staged = distributed.stage_if_apart(root, of_main.name)
             return "apart" if self._staged else None
 
         if not ranks.can_talk():
             return of_main
         self._has_own_disks = any(ranks.from_each(stage))
         if self._has_own_disks and self._options.background:
-            raise ValueError(nodes.NO_BACKGROUND)
+            raise ValueError(distributed.NO_BACKGROUND)
         return root / of_main.name if storage.is_folder(root / of_main.name) else of_main
 
     def _write_shards(self, recoverable: Recoverable, folder: Path, stream: StreamOptions) -> None:
-        sharded.check_setting(recoverable.name, self._has_own_disks)
+        distributed.require_shared_save(recoverable.name, self._has_own_disks)
         path = folder / f"{recoverable.name}{checkpoint.SUFFIX}"
         name, obj, hook = recoverable.name, recoverable.obj, recoverable.save_hook
         states = states_to_write(name, obj, hook, path, base=None)
-        self._synced.update(written := sharded.write(lambda: next(states)[1], path, stream))
+        self._synced.update(
+            written := distributed.write_shards(lambda: next(states)[1], path, stream)
+        )
         self._notes.update({file: {"partial": True} for file in written})
         self._shard_folders.append(path)
 
@@ -257,7 +328,7 @@ class Save:
         with MainProcessContext():
             states = list(states_to_write(name, obj, hook, path, options.base))
         for target, state_dict in states:
-            sharded.refuse_shards(state_dict, target)
+            distributed.refuse_shards(state_dict, target)
             with collector_paused():
                 self._take(target, prepare(state_dict, options.format, target.name), stream)
             if frozen.left_out(state_dict):
@@ -280,10 +351,10 @@ class Save:
     def _take_hooks_files(self, folder: Path) -> None:
         if self._staged and not self._has_own_disks:
             for recoverable in (r for r in self._recoverables if not is_streamed(r)):
-                sharded.check_hook_file(
+                distributed.check_hook_file(
                     recoverable, folder / f"{recoverable.name}{checkpoint.SUFFIX}"
                 )
-        elif not self._staged and nodes.leads_another_node() and storage.is_folder(folder):
+        elif not self._staged and distributed.leads_another_node() and storage.is_folder(folder):
             # The main process cannot sync what they left in another node's cache.
             storage.sync_tree(folder, self._shard_folders)
 
@@ -303,7 +374,7 @@ class Save:
                 self._staged.delete_replaced()
             self._close()
 
-        nodes.copy_missing(self._staged.folder if self._staged else None)
+        distributed.copy_missing(self._staged.folder if self._staged else None)
         name = together(publish_on_main)
         together(publish_alike)
         # Only now, or a kill under a reused name could leave no checkpoint that all nodes have.

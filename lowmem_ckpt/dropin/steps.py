@@ -22,10 +22,16 @@ from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.keys import match_keys
 from lowmem_ckpt.state.mismatch import mismatch
 from lowmem_ckpt.state.module_check import MISSING, UNEXPECTED, Problem, load_strictly
-from lowmem_ckpt.state.modules import check_module, fill_module, problems_of, relies_on_hooks
+from lowmem_ckpt.state.modules import (
+    check_module,
+    fill_module,
+    problems_of,
+    relies_on_hooks,
+    standing_in,
+    tied_to_saved,
+)
 from lowmem_ckpt.state.optimizers import check_optimizer, restore_optimizer
 from lowmem_ckpt.state.sharded import is_sharded
-from lowmem_ckpt.state.stand_ins import standing_in, tied_to_saved
 from lowmem_ckpt.store.checkpoint import Entry
 from lowmem_ckpt.streaming.options import StreamOptions
 
@@ -235,6 +241,8 @@ class RestStep(StreamStep):
 
 
 class AdaptedStep(RestStep):
+    """SpeechBrain's `AdaptedModel`, whose file holds its trainable parameters and nothing else."""
+
     def check(self) -> None:
         super().check()
         keys = [*self.file.index]

@@ -1,10 +1,6 @@
 """The header of a safetensors file: eight bytes of length, then JSON. This needs no torch.
 
 Whatever the `safetensors` library refuses is refused here, and so are repeated keys.
-
-A user who edits a file may pass the old `__metadata__` on, and its checksums are then stale. So
-the header starts with spacing that no JSON writer reproduces. With that mark, the file is as we
-wrote it, and a wrong checksum is damage. Without it, another program has written the file again.
 """
 
 import json
@@ -206,7 +202,13 @@ def _data_size(tensors: dict[str, Described]) -> int:
 
 
 def seal(crcs: Sequence[int], rest: bytes | bytearray) -> bytes:
-    """Return the start of a header. `rest` continues it from the next key of its metadata on."""
+    """Return the start of a header. `rest` continues it from the next key of its metadata on.
+
+    A user who edits a file may pass the old `__metadata__` on, and its checksums are then stale. So
+    the header starts with spacing that no JSON writer reproduces. With that mark, the file is as we
+    wrote it, and a wrong checksum is damage. Without it, another program has written the file
+    again.
+    """
     listed = struct.pack(f">{len(crcs)}I", *crcs).hex()
     covered = f'","{_TENSOR_CRCS}":"{listed}",'.encode()
     return _MARK + _checksum(rest, zlib_ng.crc32(covered)) + covered

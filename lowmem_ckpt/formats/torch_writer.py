@@ -1,10 +1,4 @@
-"""`torch.save`, on threads and without a copy of any tensor on the host.
-
-A pickle shows which equal strings and tuples are one object, and in which order a set iterates.
-
-The bytes are those that the standard pickler makes of the `canonical` state. That one calls back
-into Python for each part of each tensor, and keeps all those parts until it is done.
-"""
+"""`torch.save`, on threads and without a copy of any tensor on the host."""
 
 import contextlib
 import copy
@@ -15,18 +9,22 @@ import pickle
 import struct
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from zlib_ng import zlib_ng
 
 from lowmem_ckpt import torch_private
-from lowmem_ckpt.formats.drafts import Draft
-from lowmem_ckpt.formats.zip_writer import ZipWriter
+from lowmem_ckpt.formats import zip_reader
+from lowmem_ckpt.formats.drafts import Draft, Written
+from lowmem_ckpt.storage.interface import Sink, Source
+from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Content, Produced, Segment, segment_of
 from lowmem_ckpt.streaming.stored import contiguous_stride
+from lowmem_ckpt.streaming.writer import combined_crc, write_segments
 
 _PLAIN = frozenset([torch.Tensor, int, float, bool, type(None)])
 
@@ -38,6 +36,23 @@ _SHORT_PUTS = [pickle.BINPUT + bytes([number]) for number in range(256)]
 _SHORT_TUPLES = {1: pickle.TUPLE1, 2: pickle.TUPLE2, 3: pickle.TUPLE3}
 _with_number = struct.Struct("<cI").pack
 
+# A size, offset or count from these on is kept in a zip64 field.
+_MAX_32, _MAX_16 = 0xFFFF_FFFF, 0xFFFF
+_VERSION = 45
+_FIRST_OF_1980 = 0x21
+# version, flags, method, time and date
+_SHARED_FIELDS = struct.pack("<5H", _VERSION, zip_reader.HAS_DESCRIPTOR, 0, 0, _FIRST_OF_1980)
+# The CRC and both sizes are left to the descriptor. The lengths of name and extra field follow.
+_LOCAL_START = zip_reader.MAGIC + _SHARED_FIELDS + bytes(12)
+_LOCAL = struct.Struct(f"<{len(_LOCAL_START)}s2H")
+# Then the CRC, both sizes, the lengths of the name and of the extra field, and the offset.
+_LISTED_START = struct.pack("<4sH", b"PK\x01\x02", _VERSION) + _SHARED_FIELDS
+_LISTED = struct.Struct(f"<{len(_LISTED_START)}s3I2H10xI")
+_DESCRIPTOR, _LONG_DESCRIPTOR = struct.Struct("<4s3I"), struct.Struct("<4sI2Q")
+_PADDINGS = [struct.pack("<2sH", b"FB", size) + b"Z" * size for size in range(zip_reader.ALIGNMENT)]
+# This extra field says that the descriptor has long sizes.
+_LONG_SIZES = struct.pack("<2sH16x", b"\x01\0", 16)
+
 
 @dataclass(eq=False)
 class _Set:
@@ -48,7 +63,10 @@ class _Set:
 
 
 def canonical(value: Any, done: dict[int, Any]) -> Any:
-    """Copy the containers of `value`. `done` keeps those that are shared shared."""
+    """Copy the containers of `value`. `done` keeps those that are shared shared.
+
+    A pickle shows which equal strings and tuples are one object, and in which order a set iterates.
+    """
     kind = type(value)
     if kind is str:
         return sys.intern(value)
@@ -113,7 +131,11 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 def dump_plain(state: Any) -> tuple[bytes, list[torch.UntypedStorage]]:
-    """Return the pickle, and the storages in the order of their keys."""
+    """Return the pickle, and the storages in the order of their keys.
+
+    The bytes are those that the standard pickler makes of the `canonical` state. That one calls
+    back into Python for each part of each tensor, and keeps all those parts until it is done.
+    """
     pickler = _PlainPickler()
     pickler.add(state)
     pickler.out += pickle.STOP
@@ -268,7 +290,7 @@ def _draft_any(obj: Any) -> Draft:
     return Draft(pickler.contents, functools.partial(_archive, index.getvalue()))
 
 
-def _archive(index: bytes, data: list[Segment]) -> ZipWriter:
+def _archive(index: bytes, data: list[Segment]) -> "ZipWriter":
     # torch also writes `.format_version`, a promise of its own exact layout that we don't make.
     return ZipWriter(
         {
@@ -330,3 +352,99 @@ class _Pickler(pickle.Pickler):
             return ("storage", kind, key, "cpu", memory.nbytes // dtype.itemsize)
         location = torch.serialization.location_tag(memory)
         return ("storage", kind, key, location, memory.nbytes() // dtype.itemsize)
+
+
+class ZipWriter:
+    """A zip as torch writes it: stored records, aligned for mapping, each followed by its CRC."""
+
+    def __init__(self, records: Mapping[str, Segment]) -> None:
+        self._entries: list[_Entry] = []
+        self._segments: list[Segment] = []
+        # Where the last data ends, and the next header starts.
+        end = offset = 0
+        last = None
+        for name, data in records.items():
+            entry = _Entry(name.encode("ascii"), offset, data, last)
+            start = offset + _LOCAL.size + len(name) + len(entry.extra())
+            self._entries.append(entry)
+            self._segments += (Segment(entry, start - end), data)
+            last, end = data, start + data.size
+            offset = end + (_DESCRIPTOR if data.size < _MAX_32 else _LONG_DESCRIPTOR).size
+        if last is not None:
+            self._segments.append(Segment(functools.partial(_descriptor, last), offset - end))
+        self._directory_offset = offset
+
+    def resembles(self, source: Source) -> bool:
+        return source.size == self._directory_offset + len(self._directory())
+
+    def write(self, sink: Sink, options: StreamOptions) -> Written:
+        write_segments(sink, self._segments, options)
+        directory, offset = self._directory(), self._directory_offset
+        sink.write([memoryview(directory)], offset)
+        return Written(
+            size=offset + len(directory),
+            crc32=zlib_ng.crc32(directory, combined_crc(self._segments)),
+            directory_offset=offset,
+            directory_crc32=zlib_ng.crc32(directory),
+        )
+
+    def segments(self) -> list[Segment]:
+        """All of it, to be written among other data."""
+        return [*self._segments, Segment(lambda: bytes(self._directory()), len(self._directory()))]
+
+    def _directory(self) -> bytearray:
+        listed = bytearray()
+        for entry in self._entries:
+            listed += entry.in_directory()
+        listed += _end(len(self._entries), self._directory_offset, len(listed))
+        return listed
+
+
+@dataclass(slots=True)
+class _Entry:
+    name: bytes
+    offset: int
+    data: Segment
+    data_before: Segment | None
+
+    def __call__(self) -> bytes:
+        """Return all that lies between the data before and this entry's."""
+        before, extra = self.data_before, self.extra()
+        header = _LOCAL.pack(_LOCAL_START, len(self.name), len(extra)) + self.name + extra
+        return header if before is None else _descriptor(before) + header
+
+    def extra(self) -> bytes:
+        sizes = b"" if self.data.size < _MAX_32 else _LONG_SIZES
+        end = self.offset + zip_reader.LEAST_PADDED + len(self.name) + len(sizes)
+        return sizes + _PADDINGS[-end % zip_reader.ALIGNMENT]
+
+    def in_directory(self) -> bytes:
+        name, size, offset, extra = self.name, self.data.size, self.offset, b""
+        if size >= _MAX_32 or offset >= _MAX_32:
+            extra = _zip64(*[number for number in (size, size, offset) if number >= _MAX_32])
+            size, offset = min(size, _MAX_32), min(offset, _MAX_32)
+        crc = self.data.crc
+        fixed = _LISTED.pack(_LISTED_START, crc, size, size, len(name), len(extra), offset)
+        return fixed + name + extra
+
+
+def _descriptor(data: Segment) -> bytes:
+    layout = _DESCRIPTOR if data.size < _MAX_32 else _LONG_DESCRIPTOR
+    return layout.pack(b"PK\x07\x08", data.crc, data.size, data.size)
+
+
+def _zip64(*numbers: int) -> bytes:
+    return struct.pack(f"<2sH{len(numbers)}Q", b"\x01\0", 8 * len(numbers), *numbers)
+
+
+def _end(count: int, offset: int, size: int) -> bytes:
+    """The zip64 end record, its locator and the classic end record."""
+    long = (count, count, size, offset)
+    short = (min(count, _MAX_16), min(count, _MAX_16), min(size, _MAX_32), min(offset, _MAX_32))
+    return b"".join(
+        [
+            struct.pack("<4sQ2H2I4Q", b"PK\x06\x06", 44, _VERSION, _VERSION, 0, 0, *long),
+            struct.pack("<4sIQI", b"PK\x06\x07", 0, offset + size, 1),
+            struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, *short, 0),
+        ]
+    )

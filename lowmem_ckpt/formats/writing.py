@@ -13,8 +13,7 @@ from lowmem_ckpt.formats.drafts import Draft, Layout, Written
 from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Memory, segment_of, size_of
-from lowmem_ckpt.streaming.snapshot import Shared, take_snapshot
-from lowmem_ckpt.streaming.writer import Comparer, DiffersError
+from lowmem_ckpt.streaming.writer import Comparer, DiffersError, Shared, take_snapshot
 
 _DRAFTERS = {"torch": torch_writer.draft, "safetensors": safetensors_file.draft}
 FORMATS = tuple(_DRAFTERS)

@@ -1,7 +1,4 @@
-"""The records of a zip file: where each one's bytes start, and its checksum.
-
-`zipfile` takes several times as long over it, and keeps half a kilobyte for each record.
-"""
+"""The records of a zip file: where each one's bytes start, and its checksum."""
 
 import struct
 import zipfile
@@ -54,7 +51,10 @@ _Header = tuple[int, bytes, Record]
 
 
 class Directory:
-    """`limited` refuses a huge directory before it is parsed."""
+    """The list of records at the end of a zip. `limited` refuses a huge one before it is parsed.
+
+    `zipfile` takes several times as long over it, and keeps half a kilobyte for each record.
+    """
 
     def __init__(self, source: Source, limited: bool) -> None:
         end, size, stated_offset = _read_end(source)

@@ -51,6 +51,7 @@ class Callee:
 
 
 def callee_of(source: Source, expression: cst.CSTNode, own_methods: OwnMethods) -> Callee | None:
+    """Tell whether what is called is SpeechBrain's, and took a device."""
     node = source.definition(expression)
     return _function(source, node) or _registered_hook(node) or _method(source, node, own_methods)
 

@@ -40,6 +40,7 @@ HOOK_METHODS = {"_load", "_recover", "_speechbrain_load", "load", "load_if_possi
 AVERAGE_ON_CPU = "the average is now on the CPU: move it yourself if you need it on the device"
 
 # Modules and names, and where they are now. A name that is not listed follows its module.
+# What SpeechBrain 0.5.16 had and 1.1 has elsewhere, or no longer. Names omit `speechbrain.`.
 MOVED = {
     "alignment.ctc_segmentation": "integrations.alignment.ctc_seg",
     "core.parse_arguments": "parse_arguments",

@@ -196,6 +196,7 @@ def _replace_file(path: Path, old: bytes, new: bytes) -> None:
 
 
 def unified_diff(path: Path, old: bytes, new: bytes) -> bytes:
+    """In the file's own bytes, as `git apply` and `patch -p1` take it."""
     # Neither tool patches through a link or `..`. A path outside this folder applies from the root.
     real, here = path.resolve(), Path.cwd().resolve()
     name = os.fsencode(

@@ -196,6 +196,7 @@ def _follow(
 
 
 def advice_on_keys(saved: Mapping[str, Any], live: Collection[str]) -> str:
+    """Explain why no key of a file matches a model."""
     wanted = set(map(without_wrappers, live))
     for key, value in saved.items():
         inner = [without_wrappers(str(name)) for name in value] if isinstance(value, dict) else []

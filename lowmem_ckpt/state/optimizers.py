@@ -1,20 +1,24 @@
-"""Checks an optimizer against a file, and restores it in place.
+"""Checks an optimizer against a file, and restores it in place."""
 
-That loader only casts, which is done here as the tensors are chosen. It gets them once they are
-filled, so until then a fresh optimizer has no state.
-"""
-
+import contextlib
+import copy
 import functools
+import logging
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from lowmem_ckpt import cleanup, torch_private
+from lowmem_ckpt.formats.dcp.dtensors import copy_own_part, is_dtensor
+from lowmem_ckpt.formats.dcp.index import PlainRecord
 from lowmem_ckpt.formats.tensor_file import TensorFile
-from lowmem_ckpt.state import optimizer_handles, optimizer_state
+from lowmem_ckpt.formats.tree import Call, as_stored_tensor, substitute
+from lowmem_ckpt.state import optimizer_state
+from lowmem_ckpt.state.handles import Content, Handle, Loading
 from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint, mismatch
-from lowmem_ckpt.state.module_check import has_own_loader
+from lowmem_ckpt.state.module_check import has_own_loader, load_strictly
 from lowmem_ckpt.state.optimizer_state import (
     CPU,
     ORDINARY,
@@ -24,10 +28,13 @@ from lowmem_ckpt.state.optimizer_state import (
     uncast_device,
     uncast_keys,
 )
+from lowmem_ckpt.state.sharded import new_state
 from lowmem_ckpt.streaming.plan import Copy
 from lowmem_ckpt.streaming.stored import StoredTensor
 
 _VALUES = frozenset([StoredTensor, int, float, bool, type(None)])
+
+logger = logging.getLogger(__name__)
 
 
 def _decides_for_itself(optimizer: torch.optim.Optimizer) -> bool:
@@ -57,7 +64,7 @@ def restore_optimizer(file: TensorFile, optimizer: torch.optim.Optimizer, name: 
             if is_stock and _can_restore_directly(file, optimizer):
                 _restore_directly(file, optimizer)
             else:
-                optimizer_handles.restore(file, optimizer, name, is_checked)
+                _restore_through_handles(file, optimizer, name, is_checked)
     except ValueError as error:
         if not is_torch_complaint(error):
             raise
@@ -82,7 +89,11 @@ def _can_restore_directly(file: TensorFile, optimizer: torch.optim.Optimizer) ->
 
 
 def _restore_directly(file: TensorFile, optimizer: torch.optim.Optimizer) -> None:
-    """The file has to have passed the check."""
+    """The file has to have passed the check.
+
+    That loader only casts, which is done here as the tensors are chosen. It gets them once they are
+    filled, so until then a fresh optimizer has no state.
+    """
     groups = file.load(file.index["param_groups"])
     state, copies, places, wanted = _reuse_live_state(file, optimizer, groups)
     for (entry, key), tensor in zip(places, new_tensors(wanted), strict=True):
@@ -144,3 +155,245 @@ def _reuse_live_state(
     for owner in [owner for owner in optimizer.state if id(owner) not in intact]:
         del optimizer.state[owner]
     return state, copies, places, wanted
+
+
+class Undo:
+    """The groups and the state that some optimizers had. A fresh one goes back to none.
+
+    Tensors are not copied, so those that a load has overwritten stay as they then are.
+    """
+
+    def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        # torch's loader replaces both. Through `vars`, since a wrapper's may be properties.
+        self._attributes: list[tuple[torch.optim.Optimizer, dict[str, Any]]] = [
+            (o, {name: vars(o)[name] for name in ("state", "param_groups") if name in vars(o)})
+            for o in optimizers
+        ]
+        # A loader of the user's may write into the old containers instead.
+        states = [found["state"] for _, found in self._attributes if "state" in found]
+        self._states = [(state, copy_of(state)) for state in states]
+
+    def keep_only(self, ids: set[int]) -> None:
+        """Give up the state of each parameter that has a tensor other than those of `ids`."""
+        in_use = {id(vars(optimizer).get("state")) for optimizer, _ in self._attributes}
+        for state, entries in self._states:
+            for owner, entry in list(entries.items()):
+                if not ids.issuperset(map(id, tensors_in(entry))):
+                    del entries[owner]
+            if id(state) not in in_use:
+                state.clear()
+
+    def apply(self) -> None:
+        for state, entries in self._states:
+            state.clear()
+            state.update(entries)
+        for optimizer, attributes in self._attributes:
+            vars(optimizer).update(attributes)
+
+
+def copy_of(state: Any) -> dict[Any, Any]:
+    return {o: copy.copy(entry) if isinstance(entry, dict) else entry for o, entry in state.items()}
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def with_inner(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    """The optimizer, and those that it wraps: as attributes, or in a list or a dict of them."""
+    found = [optimizer]
+    for outer in found:
+        for value in vars(outer).values():
+            items = value.values() if isinstance(value, dict) else value
+            for item in items if isinstance(value, dict | list | tuple) else [value]:
+                if isinstance(item, torch.optim.Optimizer) and item not in found:
+                    found.append(item)
+    return found
+
+
+def _restore_through_handles(
+    file: TensorFile, optimizer: torch.optim.Optimizer, name: str, is_checked: bool
+) -> None:
+    """Unless `is_checked`, what the optimizer makes of the file's state is checked on the way.
+
+    The optimizer casts handles, which costs nothing and tells us where each tensor belongs. Then
+    each handle gives way to the live tensor that it replaced, or to a new one, and all are filled.
+    """
+    load = _Restore(file, optimizer, name, is_checked)
+    load.loading.run(load.load, load.undo.apply)
+
+
+def _first_post_hook(optimizer: torch.optim.Optimizer, hook: Any) -> Any:
+    try:
+        return optimizer.register_load_state_dict_post_hook(hook, prepend=True)
+    except AttributeError:  # A wrapper that never called `Optimizer.__init__`.
+        return contextlib.nullcontext()
+
+
+class _Restore:
+    def __init__(
+        self, file: TensorFile, optimizer: torch.optim.Optimizer, name: str, is_checked: bool
+    ) -> None:
+        self.loading = Loading(file, lazy_casts=True)
+        self._file = file
+        self._optimizer = optimizer
+        self._name = name
+        self._is_checked = is_checked
+        self._optimizers = with_inner(optimizer)
+        self._old_state = copy_of(getattr(optimizer, "state", {}))
+        self.undo = Undo(self._optimizers)
+
+    def load(self) -> None:
+        optimizer = self._optimizer
+        with torch_private.outside_modes():
+            state_dict = self._with_handles()
+        # Post-hooks and overrides should see the final tensors.
+        hook = self._settle_unless_more_is_to_come
+        with (
+            cleanup.on_failure(lambda: torch_private.drop_post_hook(self._optimizers, hook)),
+            _first_post_hook(optimizer, hook),
+        ):
+            load_strictly(optimizer, state_dict)
+        # An override may have put further handles there, or never have reached the hook.
+        if has_own_loader(optimizer, torch.optim.Optimizer):
+            self._settle()
+
+    def _with_handles(self) -> Any:
+        def replace(node: Any) -> Any:
+            if stored := as_stored_tensor(node):
+                return self.loading.handle(stored)
+            if type(node) is Call and node.function is not torch.device:
+                path = self._file.path
+                logger.info("A value in %s cannot be streamed, so it is loaded onto the CPU.", path)
+            return self._file.load(node)
+
+        index = self._file.index
+        if not optimizer_state.is_state_dict(index):
+            return substitute(index, replace, {})
+        groups = self._file.load(index["param_groups"])
+        state_dict = substitute({**index, "param_groups": None}, replace, {})
+        state_dict["param_groups"] = groups
+        state_dict["state"] = optimizer_state.without_blanks(state_dict["state"], self._optimizer)
+        return state_dict
+
+    def _settle_unless_more_is_to_come(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer is not self._optimizer:
+            return  # A wrapper has handed our hook on to the optimizer inside it.
+        if not has_own_loader(optimizer, torch.optim.Optimizer):
+            self._settle()
+        elif not any(self._problems()):  # The rest of the override may put them right.
+            self._settle()
+            self._old_state = copy_of(optimizer.state)
+
+    def _settle(self) -> None:
+        """Put real tensors in place of the handles in the optimizer's state, and fill them."""
+        with torch_private.outside_modes():
+            if not self._is_checked and (problems := list(self._problems())):
+                raise mismatch(self._file.path, self._name, problems)
+            slots = list(self._slots())
+            targets = self._reusable_tensors(slots)
+            # Whatever is not reused goes before anything is allocated.
+            self._old_state.clear()
+            in_use = [*targets.values(), *tensors_in(getattr(self._optimizer, "state", {}))]
+            self.undo.keep_only(set(map(id, in_use)))
+            del in_use
+            copies = []
+            for slot in slots:
+                content = slot.content
+                if content not in targets:
+                    usable = None if _lacks_sharding(slot) else content.value
+                    targets[content] = _new_tensor(slot) if usable is None else usable
+                target = slot.container[slot.key] = targets[content]
+                if content.value is None:
+                    copies.append((content.stored, target))
+                elif content.value is not target:
+                    copy_own_part(target.detach(), content.value)
+                content.value = target
+            self._file.fill(copies)
+
+    def _problems(self) -> Iterator[str]:
+        optimizer = self._optimizer
+        check = optimizer_state.StateCheck(self._file, optimizer, self._old_state)
+        members = [(p, group) for group in optimizer.param_groups for p in group["params"]]
+        for number, (parameter, group) in enumerate(members):
+            state = getattr(optimizer, "state", {}).get(parameter, {})
+            yield from check.problems(number, parameter, state, group)
+
+    def _slots(self) -> Iterator["Slot"]:
+        optimizer = self._optimizer
+        uncast = uncast_keys(optimizer)
+        capturable = {
+            p
+            for group in optimizer.param_groups
+            if group.get("capturable")
+            for p in group["params"]
+        }
+        for owner, state in getattr(optimizer, "state", {}).items():
+            for slot in _find_handles(state, self._old_state.get(owner), owner):
+                content = slot.content
+                if slot.key in uncast and content.value is None:
+                    content.dtype = content.stored.dtype
+                    content.device = uncast_device(slot.key, content.device, owner in capturable)
+                yield slot
+
+    def _reusable_tensors(self, slots: list["Slot"]) -> dict[Content, torch.Tensor]:
+        """Choose the live tensors to overwrite."""
+        reuse = Reuse(self._optimizer)
+        targets = {}
+        for slot in slots:
+            content, live, slot.live = slot.content, slot.live, None
+            if content not in targets and reuse.take(
+                live, content.stored, content.dtype, content.device
+            ):
+                targets[content] = live
+        return targets
+
+
+class Slot:
+    """A place in the optimizer's state that holds a handle, and what it held before."""
+
+    __slots__ = ("container", "content", "key", "live", "owner")
+
+    def __init__(self, container: Any, key: Any, live: Any, owner: Any) -> None:
+        self.container = container
+        self.key = key
+        self.content: Content = container[key].content
+        self.live = live
+        self.owner = owner
+
+
+def _find_handles(container: Any, old: Any, owner: Any) -> Iterator[Slot]:
+    """Handles in anything but dicts and lists are left to become new tensors."""
+    if isinstance(container, dict):
+        items, before = list(container.items()), old if isinstance(old, dict) else {}
+    elif isinstance(container, list):
+        items = list(enumerate(container))
+        before = dict(enumerate(old)) if type(old) is list else {}
+    else:
+        return
+    for key, value in items:
+        if type(value) is Handle:
+            yield Slot(container, key, before.get(key), owner)
+        else:
+            yield from _find_handles(value, before.get(key), owner)
+
+
+def _lacks_sharding(slot: Slot) -> bool:
+    """The state of a DTensor is made of DTensors too, but for counters such as `step`."""
+    stored = slot.content.stored
+    if not is_dtensor(slot.owner) or slot.key == "step" or is_dtensor(slot.content.value):
+        return False
+    # State of another shape than its parameter's could be either, so it becomes what it was.
+    was_plain = not stored.shape or isinstance(stored.record, PlainRecord)
+    return stored.shape == slot.owner.shape or not was_plain
+
+
+def _new_tensor(slot: Slot) -> torch.Tensor:
+    shape = slot.content.stored.shape
+    if _lacks_sharding(slot):
+        return new_state(slot.owner, shape, slot.content.dtype)
+    return new_tensors([(slot.owner, shape, slot.content.dtype, slot.content.device)])[0]

@@ -6,6 +6,8 @@ import logging
 import os
 import re
 import secrets
+import socket
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -13,7 +15,9 @@ from typing import Any
 
 from lowmem_ckpt import storage
 from lowmem_ckpt.errors import CheckpointError
-from lowmem_ckpt.store import claims, manifest, meta
+from lowmem_ckpt.storage.interface import LockFile
+from lowmem_ckpt.storage.local import ask_kernel
+from lowmem_ckpt.store import manifest, meta
 from lowmem_ckpt.store.checkpoint import PREFIX
 from lowmem_ckpt.threads import uninterrupted
 
@@ -24,6 +28,15 @@ _FAILED = ".failed"
 _POLL_SECONDS = 0.02
 _STAGED = re.compile(r"\.saving-([0-9a-f]{16})(\.lock)?")
 _REPLACED = re.compile(rf"({PREFIX}\+.*)~([0-9a-f]{{16}})", re.DOTALL)
+
+# Some mounts of Lustre and NFS keep locks on one node. So a save from another host also has to
+# be idle this long before it counts as dead.
+IDLE_SECONDS = 15 * 60
+
+# Opening and closing its own lock file would cost this process the lock.
+_held_here: set[str] = set()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_held_here.clear)
 
 
 class Staged:
@@ -39,8 +52,8 @@ class Staged:
         self._aside: Path | None = None
         storage.make_folders(root)
         clear_leftovers(root)
-        self._claim = claims.Claim(root, token)
-        self.folder = claims.staging_folder(root, self._claim.token)
+        self._claim = _Claim(root, token)
+        self.folder = _staging_folder(root, self._claim.token)
         try:
             storage.at(root).make_folder(self.folder)
         except BaseException:
@@ -178,7 +191,7 @@ def token_of(staged_name: str) -> str:
 
 def follow(staged: Path, between_looks: Callable[[], None]) -> None:
     """Wait until another process has finished the save in `staged`, and raise if it failed."""
-    while not claims.revoke_if_dead(staged.parent, token_of(staged.name)):
+    while not _revoke_if_dead(staged.parent, token_of(staged.name)):
         between_looks()
         time.sleep(_POLL_SECONDS)
     try:
@@ -241,10 +254,10 @@ def _clear(root: Path, name: str) -> None:
         storage.discard(root / name)
     elif name.endswith(_FAILED) and _STAGED.fullmatch(name.removesuffix(_FAILED)):
         storage.discard(root / name)
-    elif (staged := _STAGED.fullmatch(name)) and claims.revoke_if_dead(root, staged[1]):
+    elif (staged := _STAGED.fullmatch(name)) and _revoke_if_dead(root, staged[1]):
         # By a rename, so that a save that is alive after all fails and publishes nothing.
-        delete(claims.staging_folder(root, staged[1]))
-    elif (replaced := _REPLACED.fullmatch(name)) and claims.revoke_if_dead(root, replaced[2]):
+        delete(_staging_folder(root, staged[1]))
+    elif (replaced := _REPLACED.fullmatch(name)) and _revoke_if_dead(root, replaced[2]):
         if storage.exists(root / replaced[1] / meta.FILE_NAME):
             storage.sync_folder(root)  # The killed save may not have got to that.
             delete(root / name)
@@ -258,3 +271,114 @@ def _sync_ancestors(root: Path) -> None:
         with contextlib.suppress(PermissionError):
             if storage.at(parent).can_write(parent):
                 storage.sync_folder(parent)
+
+
+def _staging_folder(root: Path, token: str) -> Path:
+    return root / f".saving-{token}"
+
+
+def _lock_file(root: Path, token: str) -> Path:
+    return root / f".saving-{token}.lock"
+
+
+class _Claim:
+    """The right to the names that contain `token`. Its lock tells a live save from a killed one."""
+
+    def __init__(self, root: Path, token: str | None = None) -> None:
+        """A given `token` that another process has is a `FileExistsError`."""
+        self._root = root
+        while not self._try(token or secrets.token_hex(8)):
+            pass
+
+    def _try(self, token: str) -> bool:
+        self.token = token
+        path = _lock_file(self._root, self.token)
+        self._lock: LockFile | None = None
+        _held_here.add(self.token)
+        try:
+            self._lock = storage.at(path).open_lock(path, is_new=True)
+            # Until it is locked, another save may take the file for a leftover.
+            if self._lock.acquire() is not False and storage.exists(path):
+                pid = str(os.getpid())
+                self._lock.write(f"{socket.gethostname()} {pid} {_birth(pid)}".encode())
+                return True
+        except FileExistsError:
+            _held_here.discard(self.token)
+            raise
+        except BaseException:
+            self.release()
+            raise
+        self.release()
+        return False
+
+    def release(self) -> None:
+        # First of all, so that a later save clears up if this is interrupted.
+        _held_here.discard(self.token)
+        # Close before removing, or NFS would keep the file under another name.
+        with contextlib.suppress(OSError):
+            lock, self._lock = self._lock, None
+            if lock:
+                lock.close()
+        with contextlib.suppress(OSError):
+            storage.delete_file(_lock_file(self._root, self.token))
+
+
+def _revoke_if_dead(root: Path, token: str) -> bool:
+    """Return whether nobody works under `token` any more. If so, its lock file is removed."""
+    if token in _held_here:
+        return False
+    path = _lock_file(root, token)
+    try:
+        lock = storage.at(path).open_lock(path, is_new=False)
+    except FileNotFoundError:
+        return True
+    try:
+        is_free = lock.acquire()
+        if is_free is False:
+            return False
+        host, _, process = lock.read().decode(errors="replace").partition(" ")
+        pid, _, birth = process.partition(" ")
+        if is_free:
+            is_dead = host in ("", socket.gethostname())
+        elif host == socket.gethostname():
+            is_dead = _has_ended(pid)
+            if not is_dead and birth and birth == _birth(pid):
+                return False  # However long it has been idle: it may be suspended.
+        else:
+            is_dead = False
+        if not (is_dead or _is_idle(root, token)):
+            return False
+        if is_free:  # Under the lock, so that a save that is just starting notices.
+            storage.delete_file(path)
+    finally:
+        lock.close()
+    storage.delete_file(path)
+    return True
+
+
+def _has_ended(pid: str) -> bool:
+    if sys.platform == "win32" or not pid.isdigit():
+        return False
+    try:
+        os.kill(int(pid), 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    # A restarted container gives out the same numbers again.
+    return int(pid) == os.getpid()
+
+
+def _birth(pid: str) -> str:
+    """When a process started, which tells it from a later one of its number. Empty if unknown."""
+    try:
+        state, *fields = ask_kernel(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+        return "" if state == b"Z" else fields[18].decode()
+    except (IndexError, ValueError):
+        return ""
+
+
+def _is_idle(root: Path, token: str) -> bool:
+    paths = [_lock_file(root, token)]
+    with contextlib.suppress(FileNotFoundError):
+        paths += [path for path, _ in storage.walk(_staging_folder(root, token))]
+    latest = max(storage.at(path).status(path, follow_links=False).mtime_ns for path in paths)
+    return time.time() - latest / 1e9 > IDLE_SECONDS

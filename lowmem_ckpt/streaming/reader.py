@@ -9,7 +9,15 @@ import torch
 from zlib_ng import zlib_ng
 
 from lowmem_ckpt.storage.interface import Source
-from lowmem_ckpt.streaming.lanes import Lane, Lanes, device_lanes, host_lanes, run_batches
+from lowmem_ckpt.streaming.lanes import (
+    Lane,
+    Lanes,
+    Pair,
+    device_lanes,
+    host_lanes,
+    prefer_one_lane,
+    run_batches,
+)
 from lowmem_ckpt.streaming.memory import ALIGNMENT, allocate, bytes_at, raw_bytes
 from lowmem_ckpt.streaming.options import StreamOptions, thread_count
 from lowmem_ckpt.streaming.plan import Batch, Copy, Piece, Plan, blocks, in_waves
@@ -22,7 +30,6 @@ from lowmem_ckpt.streaming.stored import (
     row_major_blocks,
     same_layout,
 )
-from lowmem_ckpt.streaming.transfers import Pair, prefer_one_lane
 
 # One read is this long, so that the checksum finds its bytes in the cache. Shorter slices are
 # slower, since each read and each checksum hands over the GIL.

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from lowmem_ckpt.streaming.lanes import Lane, Lanes, device_lanes, host_lanes
+from lowmem_ckpt.streaming.lanes import Lane, Lanes, device_lanes, host_lanes, prefer_one_lane
 from lowmem_ckpt.streaming.memory import copy_bytes, raw_bytes, storage_bytes
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.stored import contiguous_stride, row_major_blocks
-from lowmem_ckpt.streaming.transfers import prefer_one_lane
 
 # A chunk and its converted copy stay in the cache.
 CHUNK_BYTES = 1024 * 1024

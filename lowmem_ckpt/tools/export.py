@@ -2,6 +2,9 @@
 
 import contextlib
 import dataclasses
+import json
+import os
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +15,7 @@ import torch
 
 from lowmem_ckpt import storage
 from lowmem_ckpt.errors import CheckpointError, UsageError
-from lowmem_ckpt.formats import tree
+from lowmem_ckpt.formats import safetensors_file, tree
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.writing import UnwritableError, prepare, write_file
 from lowmem_ckpt.state import frozen
@@ -22,7 +25,6 @@ from lowmem_ckpt.store.checkpoint import PREFIX, SUFFIX, Entry, StoredCheckpoint
 from lowmem_ckpt.streaming.options import StreamOptions, parse_size
 from lowmem_ckpt.streaming.segments import CHUNK_BYTES, Produced
 from lowmem_ckpt.streaming.stored import StoredTensor, contiguous_stride, same_layout
-from lowmem_ckpt.tools import hub_shards
 from lowmem_ckpt.tools.choosing import is_one_file
 from lowmem_ckpt.tools.outputs import new_files, require_folder
 
@@ -36,6 +38,8 @@ _WRITE_BUFFER = parse_size("16MiB")
 
 # Each read of a transposed tensor takes a pass over all of it, so it fetches this many chunks.
 _STRIDED_CHUNKS = 16
+
+_SAFETENSORS = ".safetensors"
 
 
 @dataclass
@@ -116,7 +120,7 @@ class Report:
 
 
 def export(request: Request, on_progress: Callable[[int], object]) -> Report:
-    is_safetensors = request.output.suffix.lower() == hub_shards.SUFFIX
+    is_safetensors = request.output.suffix.lower() == _SAFETENSORS
     _check_output(request, is_safetensors)
     with contextlib.ExitStack() as open_files:
         warnings: list[str] = []
@@ -128,7 +132,7 @@ def export(request: Request, on_progress: Callable[[int], object]) -> Report:
         options = StreamOptions(_WRITE_BUFFER, on_progress=on_progress)
         if is_safetensors:
             state = _as_one_state(inputs, states)
-            report.tied = hub_shards.ties(state)
+            report.tied = _ties(state)
             written = _write_safetensors(inputs, state, request, options)
         else:
             written = _write_folder(inputs, states, request, options)
@@ -142,12 +146,12 @@ def _check_output(request: Request, is_safetensors: bool) -> None:
         if storage.is_folder(output):
             raise UsageError(f"{output} is a folder.")
     elif request.max_shard_size:
-        raise UsageError(f"--max-shard-size needs an OUTPUT that ends in {hub_shards.SUFFIX}.")
+        raise UsageError(f"--max-shard-size needs an OUTPUT that ends in {_SAFETENSORS}.")
     elif output.suffix in (".ckpt", ".pt", ".pth", ".bin", ".safetensor") and not storage.is_folder(
         output
     ):
         raise UsageError(
-            f"OUTPUT is NAME{hub_shards.SUFFIX} or a folder, and {output} looks like neither."
+            f"OUTPUT is NAME{_SAFETENSORS} or a folder, and {output} looks like neither."
         )
     elif storage.exists(output / meta.FILE_NAME):
         raise UsageError(f"{output} is a checkpoint. Export to another folder.")
@@ -192,20 +196,20 @@ def _write_safetensors(
     inputs: list[Input], state: Any, request: Request, options: StreamOptions
 ) -> list[Path]:
     output, folder = request.output, request.output.parent
-    parts = hub_shards.split(state, output.name, request.max_shard_size or _DEFAULT_SHARD_SIZE)
-    replaced = _to_replace(folder, hub_shards.family(output), inputs, request.force)
+    parts = _split_into_shards(state, output.name, request.max_shard_size or _DEFAULT_SHARD_SIZE)
+    replaced = _to_replace(folder, _earlier_files(output), inputs, request.force)
     try:
         prepared = {
             name: prepare(part, "safetensors", output, _TO_A_FOLDER) for name, part in parts.items()
         }
     except UnwritableError as error:
         raise CheckpointError(str(error)) from None
-    names = [*parts, *([hub_shards.index_name(output.name)] if len(parts) > 1 else [])]
+    names = [*parts, *([_index_name(output.name)] if len(parts) > 1 else [])]
     with new_files(folder, names, replaced) as staged:
         for name, file in prepared.items():
             file.write(staged / name, options)
         if len(parts) > 1:
-            hub_shards.write_index(staged / names[-1], list(parts))
+            _write_index(staged / names[-1], list(parts))
     return [folder / name for name in names]
 
 
@@ -327,3 +331,79 @@ def _overflows(values: torch.Tensor, dtype: torch.dtype) -> bool:
     if -limit <= lowest.item() and highest.item() <= limit:
         return False
     return bool((values.to(dtype).isinf() & values.isfinite()).any())
+
+
+def _index_name(name: str) -> str:
+    return f"{name}.index.json"
+
+
+def _earlier_files(output: Path) -> list[str]:
+    """The files that an earlier export may have left. Readers would mix them with the new ones."""
+    shard = re.compile(rf"{re.escape(output.stem)}-\d{{5,}}-of-\d{{5,}}{re.escape(output.suffix)}")
+    present = sorted(storage.listing(output.parent)) if storage.is_folder(output.parent) else []
+    return [_index_name(output.name), output.name, *filter(shard.fullmatch, present)]
+
+
+def _ties(state: dict[str, Any]) -> dict[str, str]:
+    first: dict[Produced, str] = {}
+    tensors = {key: value for key, value in state.items() if isinstance(value, Produced)}
+    return {key: first[t] for key, t in tensors.items() if first.setdefault(t, key) != key}
+
+
+def _split_into_shards(state: dict[str, Any], name: str, limit: int) -> dict[str, Any]:
+    """Return each shard's state, by its name. A larger tensor than `limit` gets its own shard."""
+    parts: list[OrderedDict[str, Any]] = [OrderedDict()]
+    homes: dict[Produced, OrderedDict[str, Any]] = {}
+    used = 0
+    for key, value in _items(state, limit):
+        if isinstance(value, Produced) and value in homes:
+            homes[value][key] = value
+            continue
+        size = _size(value)
+        if used and size and used + size > limit:
+            parts.append(OrderedDict())
+            used = 0
+        parts[-1][key] = value
+        used += size
+        if isinstance(value, Produced):
+            homes[value] = parts[-1]
+    if len(parts) == 1:
+        return {name: state}
+    for part in parts:
+        vars(part).update(getattr(state, "__dict__", {}))
+    stem, suffix = os.path.splitext(name)
+    return {f"{stem}-{n:05}-of-{len(parts):05}{suffix}": p for n, p in enumerate(parts, 1)}
+
+
+def _items(state: dict[Any, Any], limit: int, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Take apart a dict that is too large for one shard, such as an optimizer's `state`."""
+    for key, value in state.items():
+        name = f"{prefix}{key}"
+        if (
+            isinstance(value, dict)
+            and _size(value) > limit
+            and not name.endswith(EXTRA_STATE)
+            # No two values may end up with one name.
+            and len(set(map(str, value))) == len(value)
+            and not any(str(other).startswith(f"{key}.") for other in state)
+        ):
+            yield from _items(value, limit, f"{name}.")
+        else:
+            yield name, value
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return value.nbytes if isinstance(value, Produced) else 0
+
+
+def _write_index(path: Path, shards: list[str]) -> None:
+    weight_map, total = {}, 0
+    for shard in shards:
+        with storage.open_source(path.parent / shard) as source:
+            records = safetensors_file.read_records(source, verify=True)
+        weight_map.update(dict.fromkeys(records, shard))
+        total += sum(record.size for record in records.values())
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    storage.write(path, json.dumps(index, indent=2).encode() + b"\n")

@@ -171,7 +171,7 @@ def test_a_kill_at_any_moment(tmp_path, kind):
         call("prune", folder, "--latest", 2, "--strip", "optimizer", "--no-verify", "--apply")
 
     run.copy_to(folder)
-    changes = [c for c in calls_of(folder, prune) if c.name not in (*LOOKS, "open", "close")]
+    changes = [c for c in calls_of(folder, prune) if c.name not in (*LOOKS, "close")]
     expected = contents(folder)
     # Each step is on disk before the next, so a power cut is no worse than a kill.
     stripped = folder / run.saved[1].path.name
@@ -182,7 +182,7 @@ def test_a_kill_at_any_moment(tmp_path, kind):
         counter = itertools.count()
 
         def is_fatal(call, counter=counter, fatal=fatal):
-            return call.name not in (*LOOKS, "open", "close") and next(counter) == fatal
+            return call.name not in (*LOOKS, "close") and next(counter) == fatal
 
         kill_before(is_fatal, folder, prune)
         assert len(call("verify", folder, "--read-only", "--json").json) >= 2

@@ -36,6 +36,8 @@ FEW_FILES = _MAX_OPEN
 
 
 class Files:
+    """The files of one sharded folder, of which only a few are open at a time."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._identity = self._identify()

@@ -141,6 +141,8 @@ class PlainRecord(Record):
 
 @dataclass(eq=False)
 class ChunkedTensor:
+    """A tensor that is saved as chunks: boxes that fill it, each in a file of one rank."""
+
     key: str
     dtype: torch.dtype
     shape: tuple[int, ...]

@@ -25,8 +25,8 @@ from lowmem_ckpt.formats.dcp import index
 from lowmem_ckpt.formats.dcp.dtensors import is_dtensor, misplaced
 from lowmem_ckpt.formats.dcp.index import ChunkRead, FlatState, Part
 from lowmem_ckpt.formats.drafts import Draft, Written
+from lowmem_ckpt.formats.torch_writer import ZipWriter
 from lowmem_ckpt.formats.writing import write_file
-from lowmem_ckpt.formats.zip_writer import ZipWriter
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Produced, Segment, segment_of
 from lowmem_ckpt.streaming.writer import combined_crc, write_segments
