@@ -8,8 +8,10 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.installed
 	$(BIN)/python recipes/demo/run.py $(ARGS)
 
+# The tests start many interpreters, which may have been told to write no bytecode themselves.
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	@$(BIN)/python -m compileall -q lowmem_ckpt benchmarks recipes tests
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -22,7 +22,6 @@ IMPORTS = (
     "torch.distributed.checkpoint.state_dict",
     "torch.distributed.fsdp",
     "lowmem_ckpt.formats.dcp.plugin",
-    "lowmem_ckpt.formats.dcp.plugin",
     "lowmem_ckpt.dropin.checkpointer",
 )
 

@@ -21,6 +21,18 @@ IN_MEMORY = (
 )
 
 
+def pytest_collection_modifyitems(items):
+    """These take long and go first, so that no process is left alone with one at the end."""
+    slow = (
+        "tests/recipes/",
+        "tests/benchmarks/",
+        "tests/brain/",
+        "tests/sharded/",
+        "tests/crashes/",
+    )
+    items.sort(key=lambda item: not item.nodeid.startswith(slow))
+
+
 def pytest_collection_finish():
     # Tests run side by side, and OpenMP's idle threads would spin on the other's core.
     os.environ["OMP_NUM_THREADS"] = "1"

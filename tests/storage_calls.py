@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from lowmem_ckpt import storage
-from lowmem_ckpt.storage.interface import Source
+from lowmem_ckpt.storage.interface import Source, Status
 
 # These leave the disk as it is.
 LOOKS = ("list", "status", "open", "read", "resolve", "read_link", "can_write")
@@ -24,6 +24,20 @@ class Call:
     name: str
     path: Path
     target: Path | None = None
+
+
+class BytesSource(Source):
+    def __init__(self, data, path="in memory"):
+        super().__init__(Path(path), Status("file", len(data)))
+        self._data = data
+
+    def read_into(self, views, offset, size):
+        data = self._data[offset : offset + size]
+        rest = data
+        for view in views:
+            part, rest = rest[: len(view)], rest[len(view) :]
+            view[: len(part)] = part
+        return len(data)
 
 
 class _Storage:

@@ -1,4 +1,4 @@
-"""All that `Brain` reads or sets of the private state of SpeechBrain and torch."""
+"""All that `Brain` reads or sets of the private state of SpeechBrain and of torch's loaders."""
 
 from typing import Any
 

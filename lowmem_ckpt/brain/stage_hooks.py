@@ -138,7 +138,10 @@ def _items(value: Any) -> list[Any]:
 
 
 def hold_statistics(recoverables: Iterable[object]) -> Callable[[], None]:
-    """Return a function that puts their statistics back as they are now."""
+    """Return a function that puts the statistics of normalizers back as they are now.
+
+    They can learn from validation batches, which a restart gives them again.
+    """
     held = [
         (module, name, _copied_statistic(getattr(module, name)))
         for obj in recoverables

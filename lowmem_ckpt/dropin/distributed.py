@@ -1,6 +1,7 @@
 """The parts of a save in which other ranks than the main write: shards, and disks on each node.
 
-The first rank of such a node stages, writes and publishes as the main process does.
+A node with a disk of its own keeps a whole copy of every checkpoint. Its first rank stages, writes
+and publishes as the main process does.
 """
 
 import contextlib
@@ -100,7 +101,7 @@ def write_shards(
     # A rank that failed here alone would leave the others waiting in DCP.
     ranks.together(lambda: states.append(FlatState(get_state())))
     with collector_paused():
-        group = ranks._group() if dist.is_initialized() else None
+        group = ranks.side_group() if dist.is_initialized() else None
         written = write_sharded(states.pop(), path, options, group)
     return {path / name: manifest.FileInfo(**vars(w)) for name, w in written.items()}
 

@@ -77,7 +77,7 @@ def from_each(action: Callable[[], str | None]) -> list[str]:
     """Like `together`, but return the text of every rank. It is cut after 4 KiB."""
     if distributed.ddp_prevent_block():
         return [action() or ""]
-    group = _group()
+    group = side_group()
     earlier_error = sys.exc_info()[1]
     try:
         result = action() or ""
@@ -104,7 +104,7 @@ def exchange(value: T) -> list[T]:
     if not can_talk():
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value, group=_group())
+    dist.all_gather_object(values, value, group=side_group())
     return values
 
 
@@ -113,7 +113,7 @@ def gather(value: T) -> list[T]:
     if not can_talk():
         return [value]
     values: list[Any] = [None] * dist.get_world_size() if dist.get_rank() == 0 else []
-    dist.gather_object(value, values or None, group=_group())
+    dist.gather_object(value, values or None, group=side_group())
     return values
 
 
@@ -121,7 +121,7 @@ def broadcast(value: T) -> T:
     """Return the `value` of rank 0."""
     values = [value]
     if can_talk():
-        dist.broadcast_object_list(values, src=0, group=_group())
+        dist.broadcast_object_list(values, src=0, group=side_group())
     return values[0]
 
 
@@ -129,7 +129,7 @@ def on_any(*flags: bool) -> list[bool]:
     """Return for each flag whether any rank has set it. This is cheap enough for every batch."""
     if not can_talk():
         return list(flags)
-    group = _group()
+    group = side_group()
     votes = _sendable(torch.tensor(flags, dtype=torch.int32, device="cpu"), group)
     dist.all_reduce(votes, dist.ReduceOp.MAX, group=group)
     return list(map(bool, votes.tolist()))
@@ -141,7 +141,7 @@ def _sendable(tensor: torch.Tensor, group: Any) -> torch.Tensor:
     return tensor.to(torch.accelerator.current_accelerator())
 
 
-def _group() -> Any:
+def side_group() -> Any:
     """A gloo group of our own, or None for the default group where gloo does not work.
 
     NCCL would put each message on the GPU, and open buffers for every peer on rank 0. And in a

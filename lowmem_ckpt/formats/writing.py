@@ -25,7 +25,7 @@ def write_file(obj: Any, path: AnyPath, options: StreamOptions, format: str = "t
 
 
 def prepare(
-    obj: Any, format: str, name: AnyPath, advice: str = "Use the torch format."
+    obj: Any, format: str, name: AnyPath = "this file", advice: str = "Use the torch format."
 ) -> "Prepared":
     """Fix all but the tensor data. Equal state gives equal bytes. The last two are for errors."""
     if format not in FORMATS:

@@ -158,7 +158,7 @@ def _write_checkpoint(
 def _meta_of(sources: list[StoredCheckpoint]) -> dict[str, Any]:
     """No metric is taken over, since the average has not been evaluated."""
     first = sources[0].meta
-    # Just before the checkpoint whose other files it has, so a resume never prefers it.
+    # Just before the checkpoint whose other files it has, so a resume prefers that one.
     unixtime = math.nextafter(first.get("unixtime", time.time()), -math.inf)
     # Some recipes' predicates fail on a checkpoint without an epoch.
     kept: dict[str, Any] = {key: first[key] for key in ("end-of-epoch", "epoch") if key in first}

@@ -351,7 +351,10 @@ def _ties(state: dict[str, Any]) -> dict[str, str]:
 
 
 def _split_into_shards(state: dict[str, Any], name: str, limit: int) -> dict[str, Any]:
-    """Return each shard's state, by its name. A larger tensor than `limit` gets its own shard."""
+    """Return each shard's state, by its name. A larger tensor than `limit` gets its own shard.
+
+    The names are Hugging Face's, like `model-00001-of-00002.safetensors`.
+    """
     parts: list[OrderedDict[str, Any]] = [OrderedDict()]
     homes: dict[Produced, OrderedDict[str, Any]] = {}
     used = 0

@@ -1,7 +1,5 @@
 """Inside a real `Brain`, on one process and on two."""
 
-import sys
-
 import pytest
 import speechbrain as sb
 import torch
@@ -9,7 +7,8 @@ from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
 from speechbrain.utils.epoch_loop import EpochCounter
 
 from lowmem_ckpt import Checkpointer
-from tests.support import assert_same, mlp, run_python
+from tests.sharded.ranks import on_ranks
+from tests.support import assert_same, mlp
 
 
 class Interrupted(Exception):
@@ -71,13 +70,10 @@ def test_debug_mode_moves_the_folder(tmp_path):
 
 
 def test_two_processes(tmp_path):
-    launch = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
-    output = run_python(*launch.split(), "-m", "tests.brain.test_brain", tmp_path)
-    assert output.count("resumed") == 2
+    assert on_ranks(2, on_each_rank, tmp_path) == ["resumed"] * 2
 
 
 def on_each_rank(folder):
-    torch.distributed.init_process_group("gloo")
     options = {"distributed_backend": "gloo"}
     expected = run(PlainCheckpointer, f"{folder}/whole", **options)
     with pytest.raises(Interrupted):
@@ -93,10 +89,4 @@ def on_each_rank(folder):
         bare = mlp()
         Checkpointer(f"{folder}/ddp", {"model": bare}).recover_if_possible()
         assert_same(bare.state_dict(), model.state_dict())
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
-    print("resumed")
-
-
-if __name__ == "__main__":
-    on_each_rank(sys.argv[1])
+    return "resumed"

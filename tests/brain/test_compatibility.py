@@ -23,7 +23,7 @@ from tests.support import assert_same, flip_bit, record_start
 
 
 def caveats(caplog):
-    records = [r for r in caplog.records if r.name.endswith("caveats")]
+    records = [r for r in caplog.records if r.name.endswith("resuming")]
     assert all(record.levelno == logging.WARNING for record in records)
     return [record.getMessage() for record in records]
 

@@ -175,8 +175,8 @@ def test_a_kill_at_any_moment(tmp_path, kind):
     expected = contents(folder)
     # Each step is on disk before the next, so a power cut is no worse than a kill.
     stripped = folder / run.saved[1].path.name
-    steps = [c.name for c in changes if stripped in (c.path, c.path.parent) and c.name != "unlink"]
-    assert steps == ["create", "write", "fsync", "replace", "fsync", "rename", "fsync"]
+    steps = [c.name for c in changes if stripped in (c.path, c.path.parent) and c.name != "delete"]
+    assert steps == ["create", "write", "sync", "rename", "sync", "rename", "sync"]
     for fatal in range(len(changes)):
         run.copy_to(folder)
         counter = itertools.count()

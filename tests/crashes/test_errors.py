@@ -157,7 +157,9 @@ def test_hook_fails(root, name, kind):
 def test_short_writes(root, monkeypatch):
     write, pwritev = os.write, os.pwritev
     monkeypatch.setattr(os, "write", lambda file, data: write(file, data[:3]))
-    monkeypatch.setattr(os, lambda file, views, at: pwritev(file, [b"".join(views)[:7]], at))
+    monkeypatch.setattr(
+        os, "pwritev", lambda file, views, at: pwritev(file, [b"".join(views)[:7]], at)
+    )
     Training(root, 1).save()
     assert (resumed_step(root), leftovers(root)) == (1, [])
 

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from lowmem_ckpt import storage
 from tests.crashes.training import NAMES, Training, assert_next_save_tidies, contents, resumed_step
 from tests.crashes.volatile_disk import VolatileDisk
 from tests.storage_calls import LOOKS, intercepted
@@ -31,6 +32,7 @@ def outcomes(base, name, skips_sync):
         return result
 
     with intercepted(base, follow):
+        storage.make_folders(base / SAVE)  # Or SpeechBrain's constructor would, unseen.
         training = Training(base / SAVE)
         for step in (1, 2, 3):
             training.go_to(step)

@@ -12,8 +12,10 @@ from safetensors.torch import load_file
 
 from lowmem_ckpt import CheckpointError, DamagedCheckpointError, torch_recovery
 from lowmem_ckpt.formats import safetensors_header
+from lowmem_ckpt.formats.kinds import Kind, kind_of
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.streaming.options import StreamOptions
+from tests.storage_calls import BytesSource
 from tests.support import Buffers, assert_same
 
 
@@ -72,7 +74,7 @@ def test_what_the_library_refuses_is_refused_with_the_cause(tmp_path, case):
 def test_a_header_of_100_mb_is_the_longest_for_both():
     content = packed(b"{}".ljust(100_000_000), 0)
     assert deserialize(content) == []
-    text = safetensors_header.read_text(lambda at, size: content[at : at + size], len(content))
+    text = safetensors_header.read_unparsed(BytesSource(content))
     assert len(text) == 100_000_000
 
 
@@ -146,10 +148,10 @@ def as_the_library_parses(content):
 
 
 def as_we_parse(content):
-    if not safetensors_header.is_safetensors(content[: safetensors_header.START_SIZE]):
+    if kind_of(BytesSource(content), expects_tensors=True) is not Kind.SAFETENSORS:
         return None
     try:
-        text = safetensors_header.read_text(lambda at, n: content[at : at + n], len(content))
+        text = safetensors_header.read_unparsed(BytesSource(content))
         tensors = safetensors_header.parse(text, len(content)).tensors
     except DamagedCheckpointError:
         return None

@@ -23,7 +23,7 @@ SIZE = 96 * MIB
 
 def measure_all():
     """Runs in a process of its own, where freed memory goes straight back to the system."""
-    for module in ("cli.exporting", "formats.dcp.reader"):
+    for module in ("tools.export", "formats.dcp.plugin"):
         importlib.import_module(f"lowmem_ckpt.{module}")
     weight = torch.ones(4096, SIZE // 4 // 4096)
     model, transposed = Buffers(weight=weight), Buffers(weight=weight.view(-1, 4096).t())

@@ -20,6 +20,7 @@ import torch
 
 from tests.interrupts.scenarios import SCENARIOS
 from tests.interrupts.trials import trial, watched
+from tests.storage_calls import injecting, is_of_tensors
 
 NAMES = "save-and-prune", "save-background", "wait", "load-live", "load-fresh", "load-hooks-fresh"
 # It presses Ctrl-C after each of the delays on a line, and then answers.
@@ -91,23 +92,27 @@ def main(folder, tries):
 
 
 def leave_during_a_save(folder):
-    write, is_leaving = os.pwritev, []
+    is_leaving, has_pressed = [], []
 
-    def pressing(*args):
-        while not is_leaving:
-            time.sleep(0.01)
-        for _ in range(3):
+    def pressing(call, write):
+        if is_of_tensors(call) and not has_pressed:
+            has_pressed.append(True)
+            while not is_leaving:
+                time.sleep(0.01)
+            for _ in range(3):
+                time.sleep(0.05)
+                os.kill(os.getpid(), signal.SIGINT)
             time.sleep(0.05)
-            os.kill(os.getpid(), signal.SIGINT)
-        time.sleep(0.05)
-        os.pwritev = write
-        return write(*args)
+        return write()
 
     scenario = SCENARIOS["save-background"](folder)
     scenario.reset()
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    os.pwritev = pressing
-    scenario.act()
+    with injecting(pressing, "write"):
+        scenario.act()
+        # The save keeps the file that it has opened by then.
+        while not has_pressed:
+            time.sleep(0.01)
     is_leaving.append(True)
 
 

@@ -11,7 +11,6 @@ for name in (
     "torch.distributed.run",
     "torch.distributed.tensor.parallel",
     "lowmem_ckpt.formats.dcp.plugin",
-    "lowmem_ckpt.formats.dcp.plugin",
     "lowmem_ckpt.brain.brain",
     "lowmem_ckpt.dropin.checkpointer",
 ):

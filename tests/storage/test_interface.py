@@ -9,26 +9,12 @@ import pytest
 
 import lowmem_ckpt
 from lowmem_ckpt import storage
-from lowmem_ckpt.storage.interface import Listed, Source, Status, Storage
+from lowmem_ckpt.storage.interface import Listed, Status, Storage
 from tests.cli.commands import KINDS, Run, call, contents
-from tests.storage_calls import calls_of
+from tests.storage_calls import BytesSource, calls_of
 from tests.support import assert_same, snapshot, train
 
 DESCRIPTIONS = ("CKPT.yaml", "MANIFEST.json")
-
-
-class Bytes(Source):
-    def __init__(self, path, data):
-        super().__init__(Path(path), Status("file", len(data)))
-        self._data = data
-
-    def read_into(self, views, offset, size):
-        data = self._data[offset : offset + size]
-        rest = data
-        for view in views:
-            part, rest = rest[: len(view)], rest[len(view) :]
-            view[: len(part)] = part
-        return len(data)
 
 
 class Objects(Storage):
@@ -47,7 +33,7 @@ class Objects(Storage):
     def open(self, path):
         if Path(path) not in self._files:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
-        return Bytes(path, self._files[Path(path)])
+        return BytesSource(self._files[Path(path)], path)
 
     def create(self, path):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))

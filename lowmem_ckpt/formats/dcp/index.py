@@ -37,7 +37,10 @@ METADATA_TAIL = 4096
 
 
 class FlatState:
-    """Making one uses no collective, and raises for all that this rank cannot save."""
+    """A state dict under the flat keys that DCP gives it, with each tied tensor once.
+
+    Making one uses no collective, and raises for all that this rank cannot save.
+    """
 
     def __init__(self, state_dict: Mapping[Any, Any]) -> None:
         self._state_dict = state_dict

@@ -134,7 +134,10 @@ class Item(NamedTuple):
 
 
 class ItemFile:
-    """It refers to the live tensors, and copies none of them."""
+    """One rank's file, in which DCP expects each item to be a small file from `torch.save`.
+
+    It refers to the live tensors, and copies none of them.
+    """
 
     def __init__(self) -> None:
         self._segments: list[Segment] = []
