@@ -112,9 +112,9 @@ def write_blocks(
 
 
 @uninterrupted
-def replace(path: Path, data: bytes, sync: bool = False) -> None:
-    """Give a small file new content in one step. Several processes may do so at once."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+def replace(path: Path, data: bytes, sync: bool = False, draft_id: str = "new") -> None:
+    """Give a small file new content in one step. This overwrites a draft that a kill has left."""
+    draft = path.with_name(f".{path.name}.{draft_id}")
     with cleanup.on_failure(lambda: discard(draft)):
         write(draft, data, sync=sync)
         at(path).rename(draft, path, replaces_file=True)

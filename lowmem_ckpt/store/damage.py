@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import secrets
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,9 @@ class DamageLog:
     def _store(self, folder: Path, notes: dict[str, Any]) -> None:
         try:
             if notes:
-                storage.replace(folder / FILE_NAME, json.dumps(notes, indent=1).encode() + b"\n")
+                content = json.dumps(notes, indent=1).encode() + b"\n"
+                # Several ranks may write at once.
+                storage.replace(folder / FILE_NAME, content, draft_id=secrets.token_hex(4))
             else:
                 storage.delete_file(folder / FILE_NAME)
             self._unwritten.pop(folder, None)
