@@ -72,7 +72,7 @@ class SpeechBrain(Contender):
 
 class LowmemCkpt(SpeechBrain):
     name = label = OURS
-    imports = ("lowmem_ckpt.recipe",)
+    imports = ("lowmem_ckpt.dropin.checkpointer",)
     syncs_files = syncs_folders = True
 
     @staticmethod

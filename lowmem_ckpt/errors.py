@@ -17,6 +17,8 @@ class Damage:
     cause: str
     # If not, the object may be the one at fault, and only another checkpoint can tell.
     is_certain: bool = True
+    # If not, the file may be sound, and only hold something that our parsers do not know.
+    is_in_data: bool = False
 
 
 class CheckpointError(RuntimeError):
@@ -30,6 +32,10 @@ class CheckpointError(RuntimeError):
 
 class DamagedCheckpointError(CheckpointError):
     """A file is cut short, fails its checksum or is not well formed."""
+
+
+class DamagedDataError(DamagedCheckpointError):
+    """Bytes that a file's own index describes are cut short, or fail their checksum."""
 
 
 class CheckpointMismatchError(CheckpointError):
@@ -58,7 +64,7 @@ def damaged(path: AnyPath, cause: object, is_certain: bool = True) -> DamagedChe
     error = DamagedCheckpointError(
         f"{path} is damaged: {cause}. Restore it from a copy, or load another checkpoint."
     )
-    error.damage = Damage(Path(path), str(cause), is_certain)
+    error.damage = Damage(Path(path), str(cause), is_certain, isinstance(cause, DamagedDataError))
     return error
 
 

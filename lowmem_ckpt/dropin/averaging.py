@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -56,47 +57,46 @@ def average_checkpoints(
     """
     hooks.warn_of_device(device, "average_checkpoints")
     background.wait()
-    entries = [Entry.at(_file_of(checkpoint, recoverable_name)) for checkpoint in checkpoint_list]
+    paths = [_file_of(checkpoint, recoverable_name) for checkpoint in checkpoint_list]
     is_default_loader = parameter_loader in (_TORCH_LOAD, torch.load)
     is_default_averager = averager is _SPEECHBRAIN_AVERAGER
-    if is_default_averager and not entries:
+    if is_default_averager and not paths:
         raise ValueError("No state dicts to average.")
 
-    def average(parts: list[Entry]) -> tuple[Any, frozen.Fingerprints]:
+    def average(files: list[Any]) -> tuple[Any, frozen.Fingerprints]:
         if is_default_loader and is_default_averager:
             with collector_paused():
-                result = means.load_average(parts, _rename_old_keys)
+                result = means.load_average(list(map(Entry.at, files)), _rename_old_keys)
             return result, frozen.left_out(result)
-        states = _States(parts, _load if is_default_loader else _onto_cpu(parameter_loader))
+        states = _States(files, _load if is_default_loader else _onto_cpu(parameter_loader))
         if is_default_averager:
-            return means.average_loaded(states, [part.path for part in parts]), states.left_out
+            return means.average_loaded(states, files), states.left_out
         return averager(states), states.left_out
 
-    result, absent = average(entries)
+    result, absent = average(paths)
     if not (absent and isinstance(result, dict)):
         return result
-    if rests := means.rests_of(entries):
-        result.update(average(rests)[0])
+    if rests := means.rests_of(list(map(Entry.at, paths))):
+        result.update(average([rest.path for rest in rests])[0])
     return frozen.completed(result, absent)
 
 
 class _States(Iterator[Any]):
     """Loads one state after another, and keeps none."""
 
-    def __init__(self, entries: list[Entry], load: Callable[[Entry], Any]) -> None:
-        self._entries = entries
-        self._remaining = enumerate(entries)
+    def __init__(self, paths: list[Any], load: Callable[[Any], Any]) -> None:
+        self._paths = paths
+        self._remaining = enumerate(paths)
         self._load = load
         self._align = means.KeyAligner(_rename_old_keys)
         self.left_out: frozen.Fingerprints = {}
 
     def __next__(self) -> Any:
-        number, entry = next(self._remaining)
-        state = self._align(self._load(entry))
+        number, path = next(self._remaining)
+        state = self._align(self._load(path))
         if number == 0:
             self.left_out = frozen.left_out(state)
-        names = self._entries[0].path, entry.path
-        means.require_same_base(self.left_out, frozen.left_out(state), *names)
+        means.require_same_base(self.left_out, frozen.left_out(state), self._paths[0], path)
         return state
 
 
@@ -109,12 +109,12 @@ def _file_of(checkpoint: Checkpoint, name: str) -> Any:
     return checkpoint.paramfiles[name]
 
 
-def _load(entry: Entry) -> Any:
-    with entry.open(StreamOptions()) as file:
+def _load(path: Path) -> Any:
+    with Entry.at(path).open(StreamOptions()) as file:
         return file.load(file.index)
 
 
-def _onto_cpu(loader: Callable[..., Any]) -> Callable[[Entry], Any]:
+def _onto_cpu(loader: Callable[..., Any]) -> Callable[[Any], Any]:
     # SpeechBrain documents a loader of one argument, and passes two.
     options = {"map_location": "cpu"}
     try:
@@ -124,9 +124,11 @@ def _onto_cpu(loader: Callable[..., Any]) -> Callable[[Entry], Any]:
     except ValueError:
         pass  # It has no signature.
 
-    def load(entry: Entry) -> Any:
-        entry.check(StreamOptions())
-        return loader(entry.path, **options)
+    def load(path: Any) -> Any:
+        # What the user has put into a `Checkpoint` may mean anything to the user's loader.
+        if isinstance(path, Path):
+            Entry.at(path).check(StreamOptions())
+        return loader(path, **options)
 
     return load
 

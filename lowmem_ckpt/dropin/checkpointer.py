@@ -244,8 +244,7 @@ class Checkpointer(checkpoints.Checkpointer):
             rankings = [self.find_checkpoints(ckpt_predicate=ckpt_predicate, **q) for q in queries]
             rules = [retention.Rule("", found, num_to_keep, is_complete) for found in rankings]
             if doomed := retention.spare_link_targets(retention.decide(rules).doomed):
-                # A torn checkpoint is known by the older ones, which are about to go.
-                health.record_lacking(loader.scan(Path(self.checkpoints_dir)), health.TORN)
+                health.record_torn(loader.scan(Path(self.checkpoints_dir)))
             paths = [checkpoint.path for checkpoint in doomed]
             interrupts.report_if_interrupted(functools.partial(_describe_deleted, paths))
             # Keys and predicates have run now, on this thread. Only the deleting waits.

@@ -66,6 +66,7 @@ class UserHookStep(Step):
 
     def open(self, options: StreamOptions) -> None:
         self.options = options
+        self.request.entry.may_lack_rest = True  # No hook reads it.
         # Held open, since a trainer may delete the checkpoint before the hook's turn.
         self.source = self.request.entry.open_bytes(options)
         # The files in a folder are often shards, and each rank would read those of all.
@@ -77,7 +78,12 @@ class UserHookStep(Step):
 
     def verify(self) -> None:
         if self.source and self.options.verify:
-            verify_own_checksums(self.source, self.options)
+            try:
+                verify_own_checksums(self.source, self.options)
+            except CheckpointError as error:
+                if error.damage:
+                    self.request.entry.record(error.damage)
+                raise
 
     def load(self) -> None:
         self.has_changed = True

@@ -14,7 +14,7 @@ from lowmem_ckpt.dropin import ranks
 from lowmem_ckpt.dropin.load import Loader, reporting_changes
 from lowmem_ckpt.errors import CheckpointError, Damage, DamagedCheckpointError, replaced
 from lowmem_ckpt.state.sharded import is_sharded
-from lowmem_ckpt.store import health, publishing
+from lowmem_ckpt.store import publishing
 from lowmem_ckpt.store.checkpoint import StoredCheckpoint, unixtime_of
 
 Predicate = Callable[[Checkpoint], bool]
@@ -105,10 +105,12 @@ class Resume:
         return None
 
     def scan(self, root: Path) -> list[StoredCheckpoint]:
-        """A folder is read once for each choice."""
-        if root not in self._scans:
-            self._scans[root] = self._loader.scan(root, self._ignores_others)
+        """What `find` lists is kept for the load, so that a folder is read once."""
+        self._scans[root] = self._loader.scan(root, self._ignores_others)
         return self._scans[root]
+
+    def _scanned(self, root: Path) -> list[StoredCheckpoint]:
+        return self._scans[root] if root in self._scans else self.scan(root)
 
     def load_chosen(self, loader: Loader, chosen: Checkpoint) -> None:
         stored = self._stored(chosen)
@@ -126,16 +128,11 @@ class Resume:
 
     def _next(self) -> Checkpoint | None:
         self._scans.clear()
-        skipped = [
-            stored
-            for stored in self.scan(self._root)
-            if stored.damage and (not stored.meta or self._is_candidate(as_checkpoint(stored)))
-        ]
-        # So that `lowmem-ckpt list`, which has no recipe, passes them over too.
-        health.record_lacking(skipped, health.TORN, health.EMPTY)
-        seen = {s.path / name: cause for s in skipped for name, cause in s.damage.items()}
-        self._causes = {**seen, **self._causes}
         chosen = self._find(lambda c: c.path not in self._failed)
+        for stored in self._scanned(self._root):
+            if stored.damage and (not stored.meta or self._is_candidate(as_checkpoint(stored))):
+                seen = {stored.path / name: cause for name, cause in stored.damage.items()}
+                self._causes = {**seen, **self._causes}
         if chosen and chosen.path in self._failed:  # A subclass's choice.
             raise _all_damaged(self._causes)
         return chosen
@@ -224,7 +221,7 @@ class JointResume(Resume):
     def _held(self, chosen: Checkpoint | None) -> dict[tuple[str, float], Path]:
         return {
             _identity(stored.path, stored.meta): stored.path
-            for stored in (self.scan(chosen.path.parent) if chosen else ())
+            for stored in (self._scanned(chosen.path.parent) if chosen else ())
             if not stored.damage and stored.path not in self._failed
         }
 

@@ -1,6 +1,5 @@
 """How one recoverable is checked and loaded, where streaming takes the place of its hook."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,8 +33,6 @@ from lowmem_ckpt.state.optimizers import check_optimizer, restore_optimizer
 from lowmem_ckpt.state.sharded import is_sharded
 from lowmem_ckpt.store.checkpoint import Entry
 from lowmem_ckpt.streaming.options import StreamOptions
-
-logger = logging.getLogger(__name__)
 
 _TORCH_KINDS = (
     torch.nn.Module,

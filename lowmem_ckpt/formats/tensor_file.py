@@ -13,6 +13,7 @@ from lowmem_ckpt.errors import (
     CheckpointError,
     Damage,
     DamagedCheckpointError,
+    DamagedDataError,
     naming,
 )
 from lowmem_ckpt.formats import safetensors_file, torch_reader, tree, zip_reader
@@ -92,7 +93,7 @@ class TensorFile:
                     yield
                 except DamagedRecordError as error:
                     if key := next(tree.keys_of(error.record, self.index), None):
-                        raise DamagedCheckpointError(f"the data of {key!r} {error.cause}") from None
+                        raise DamagedDataError(f"the data of {key!r} {error.cause}") from None
                     raise
         except DamagedCheckpointError as error:
             if error.damage and self._on_damage:

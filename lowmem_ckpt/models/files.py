@@ -28,7 +28,7 @@ from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import as_stored_tensor, has_text_keys, substitute
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.store import meta
-from lowmem_ckpt.store.checkpoint import PREFIX, Entry, StoredCheckpoint
+from lowmem_ckpt.store.checkpoint import PREFIX, Entry, StoredCheckpoint, as_far_as_readable
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.plan import Copy
 from lowmem_ckpt.streaming.stored import StoredTensor
@@ -118,10 +118,10 @@ def open_model_files(
 ) -> ModelFiles:
     """Open a file, an index or a folder. `stack` closes what was opened."""
     if storage.is_folder(path) and not is_sharded_folder(path):
-        stored = StoredCheckpoint(path)
-        if hub_files := [path / name for name in _HUB_NAMES if name in stored.names]:
+        named = [path / name for name in _HUB_NAMES]
+        if hub_files := [file for file in named if storage.exists(file, follow_links=False)]:
             path = next(filter(storage.exists, hub_files), hub_files[0])
-        elif stored.files:
+        elif (stored := as_far_as_readable(path, storage.listing(path))).files:
             files = _choose_recoverable(stored, rate, children, stack)
             logger.info("Loading the model from %s.", files.path)
             return files
@@ -209,7 +209,8 @@ def _choose_recoverable(
     for entry in (Entry(stored, path) for path in paths if path not in opened):
         # A hook's own file may name any class. It is no module's state dict then.
         with contextlib.suppress(UnsafeCheckpointError, _NoStateDictError):
-            if entry.holds_tensors(if_blank=True):
+            # An empty file may be the one that is wanted, after a crash.
+            if entry.holds_tensors(if_blank=not storage.size_of(entry.path)):
                 opened[entry.path] = _open_parts(entry, stack)
 
     options = [_joined(path, parts) for path, parts in opened.items()]

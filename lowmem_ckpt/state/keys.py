@@ -44,7 +44,7 @@ def match_keys(
     tensor_of: Callable[[str], Hashable] | None = None,
     respells: bool = False,
 ) -> Match:
-    """Pair equal keys, then those that differ in wrappers or, with `respells`, in old spellings.
+    """Pair equal keys, then those that differ in wrappers. `respells` tries old spellings instead.
 
     `tensor_of` gives equal results for live keys that are tied.
 
@@ -61,10 +61,10 @@ def match_keys(
             del free[key]
         else:
             others.append(key)
-    bare = {without_wrappers(key): key for key in free} if others else {}
+    bare = {key if respells else without_wrappers(key): key for key in free} if others else {}
     for key in others:
-        name = without_wrappers(str(key))
-        if found := [n for n in (name, *(_spellings(name) if respells else ())) if n in bare]:
+        names = _spellings(key) if respells else [without_wrappers(str(key))]
+        if found := [name for name in names if name in bare]:
             pairs[key] = bare.pop(found[0])
             del free[pairs[key]]
         else:

@@ -35,8 +35,9 @@ class Transfer:
         self, file: TensorFile, module: torch.nn.Module, name: str, skip: Collection[str]
     ) -> None:
         self._file, self._module, self._name, self._skip = file, module, name, skip
-        keys = file.index if isinstance(file.index, dict) else ()
-        self._skipped = match_keys(keys, (), skip=skip).skipped
+        # A module with its own loader may have saved something else than a dict.
+        self._keys = file.index.keys() if isinstance(file.index, dict) else ()
+        self._skipped = match_keys(self._keys, (), skip=skip).skipped
         for key in self._skipped:
             del file.index[key]
 
@@ -65,7 +66,10 @@ class Transfer:
         """Raise if nothing is loaded."""
         live = list(all_expected_keys(self._module))
         saved = self._file.index
-        absent = {*missing, *(k for k in match_keys(saved, live).missing if k.endswith(_MADE_UP))}
+        absent = {
+            *missing,
+            *(k for k in match_keys(self._keys, live).missing if k.endswith(_MADE_UP)),
+        }
         loaded = [key for key in live if key not in absent]
         untouched = [key for key in missing if not is_skipped(key, self._skip)]
         if not loaded and (saved or untouched) and not match_keys(self._skipped, live).pairs:
@@ -74,7 +78,7 @@ class Transfer:
 
     def _guess(self, has_read: bool) -> tuple[list[str], list[str]]:
         """Go by the names, unless the override has evidently renamed the keys."""
-        match = match_keys(self._file.index, all_expected_keys(self._module))
+        match = match_keys(self._keys, all_expected_keys(self._module))
         return ([], []) if has_read and not match.pairs else (match.missing, match.unused)
 
     def _no_match(self, live: list[str]) -> CheckpointMismatchError:

@@ -123,11 +123,12 @@ def replace(path: Path, data: bytes, sync: bool = False, draft_id: str = "new") 
 
 
 def copy(path: Path, target: Path, sync: bool = False) -> None:
-    """Copy a file or a folder, with what its links point to."""
+    """Copy a file or a folder, with what its links point to. What is inside keeps its mode."""
     if is_folder(path):
         make_folders(target)
         for name in listing(path):
             copy(path / name, target / name, sync)
+            at(target).set_mode(target / name, at(path).status(path / name).mode)
     else:
         with open_source(path) as source:
             write_blocks(target, source.blocks(), sync)

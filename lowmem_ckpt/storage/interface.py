@@ -25,7 +25,7 @@ class Status(NamedTuple):
     inode: int = 0
     # How many names the file has.
     links: int = 1
-    is_read_only: bool = False
+    mode: int = 0o644
 
 
 class Listed(NamedTuple):
@@ -171,7 +171,7 @@ class Storage(abc.ABC):
     def set_mtime(self, path: AnyPath, mtime_ns: int) -> None:
         _unsupported(path)
 
-    def make_read_only(self, path: AnyPath) -> None:
+    def set_mode(self, path: AnyPath, mode: int) -> None:
         _unsupported(path)
 
     def open_lock(self, path: AnyPath, is_new: bool) -> LockFile:

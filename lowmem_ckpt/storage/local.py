@@ -87,9 +87,8 @@ class LocalStorage(Storage):
     def set_mtime(self, path: AnyPath, mtime_ns: int) -> None:
         os.utime(path, ns=(mtime_ns, mtime_ns))
 
-    def make_read_only(self, path: AnyPath) -> None:
-        if sys.platform != "win32":  # Windows would refuse to delete it.
-            os.chmod(path, stat.S_IMODE(os.stat(path).st_mode) & ~0o222)
+    def set_mode(self, path: AnyPath, mode: int) -> None:
+        os.chmod(path, mode)
 
     def open_lock(self, path: AnyPath, is_new: bool) -> LockFile:
         return _LocalLockFile(path, is_new)
@@ -265,10 +264,8 @@ def ask_kernel(path: str) -> bytes:
 def _status(found: os.stat_result) -> Status:
     kind = _KINDS.get(stat.S_IFMT(found.st_mode), "other")
     times = found.st_mtime_ns, found.st_ctime_ns
-    is_read_only = not found.st_mode & stat.S_IWUSR
-    return Status(
-        kind, found.st_size, *times, found.st_dev, found.st_ino, found.st_nlink, is_read_only
-    )
+    mode = stat.S_IMODE(found.st_mode)
+    return Status(kind, found.st_size, *times, found.st_dev, found.st_ino, found.st_nlink, mode)
 
 
 def _skip(views: Sequence[memoryview], count: int) -> list[memoryview]:

@@ -72,7 +72,8 @@ class StoredCheckpoint:
     def _read_manifest(self) -> None:
         if manifest.FILE_NAME in self.names:
             with contextlib.suppress(FileNotFoundError):
-                self.manifest = manifest.decode(storage.read(self.path / manifest.FILE_NAME))
+                data = storage.read(self.path / manifest.FILE_NAME)
+                self.manifest = manifest.decode(data, is_ours=meta.FILE_NAME in self.names)
 
     @property
     def described(self) -> Mapping[str, FileInfo]:
@@ -81,10 +82,6 @@ class StoredCheckpoint:
 
     def entry(self, name: str) -> "Entry":
         return Entry(self, self.files[name])
-
-    def has_saved(self, name: str) -> bool:
-        """Whether a file is a part of the save, and not one that a user has put there."""
-        return name in self.described or name.partition("/")[0].endswith(SUFFIX)
 
     def unixtime_now(self) -> float | None:
         """The time of the save that has this name now. None if there is none."""
@@ -103,7 +100,7 @@ class StoredCheckpoint:
 
     def require_known_format(self) -> None:
         version = self.manifest.version if self.manifest else 1
-        if version > manifest.FORMAT_VERSION and meta.FILE_NAME in self.names:
+        if version > manifest.FORMAT_VERSION:
             raise CheckpointError(
                 f"{self.path} is in format version {version}, and this release of lowmem_ckpt "
                 f"reads up to version {manifest.FORMAT_VERSION}. Upgrade it."
@@ -138,7 +135,7 @@ class StoredCheckpoint:
 
     def record_passed(self, names: Collection[str]) -> None:
         """Lift the notes on files that have passed their checksums."""
-        if self.recorded or damage.FILE_NAME in self.names:
+        if self.recorded or {damage.FILE_NAME, meta.FILE_NAME}.issubset(self.names):
             self._log.clear(self.path, names)
             self.recorded = self._log.read(self.path, has_file=True)
 
@@ -166,11 +163,12 @@ class Entry:
         place = Path(path)
         if known and place.parent == known.path:
             return cls(known, place, path)
-        checkpoint = around(place)
+        entry = cls(around(place), place, path)
         # A Pretrainer collects files as links.
-        if set(checkpoint.names) <= {place.name} and storage.is_link(place):
-            checkpoint = around(place := storage.resolve(place))
-        return cls(checkpoint, place, path)
+        if not (entry.info or entry.rest) and storage.is_link(place):
+            place = storage.resolve(place)
+            return cls(around(place), place, path)
+        return entry
 
     @property
     def rest(self) -> "Entry | None":
@@ -206,7 +204,7 @@ class Entry:
         from lowmem_ckpt.formats.tensor_file import TensorFile
 
         self._require_readable()
-        file = TensorFile(self.path, options, self._record_in_tensors)
+        file = TensorFile(self.path, options, self.record)
         with cleanup.on_failure(file.close):
             self._compare(file.source, options)
         return file
@@ -249,12 +247,15 @@ class Entry:
                 self.checkpoint.report(self.path, change)
                 self.is_edited = True
 
-    def _record_in_tensors(self, found: Damage) -> None:
-        # A reader that was given the wrong file must not condemn a checkpoint.
-        with contextlib.suppress(OSError):
-            if self.checkpoint.has_saved(self._name) and self.holds_tensors():
-                place = self._place / os.path.relpath(found.path, self.path)
-                self.checkpoint.record(dataclasses.replace(found, path=place))
+    def record(self, found: Damage) -> None:
+        """Note damage in the checkpoint, unless the reader may have been given the wrong file."""
+        infos = [entry.info for entry in (self, *self.inner_files()) if entry.info]
+        is_ours = any(info.was_streamed or info.partial for info in infos)
+        # Without a manifest, only its name shows that a file is a part of the save.
+        is_saved = infos or (not self.checkpoint.manifest and self._place.suffix == SUFFIX)
+        if is_ours or (is_saved and found.is_in_data):
+            place = self._place / os.path.relpath(found.path, self.path)
+            self.checkpoint.record(dataclasses.replace(found, path=place))
 
 
 def files_of(folder: Path, names: Iterable[str]) -> dict[str, Path]:
@@ -279,5 +280,14 @@ def around(path: Path) -> StoredCheckpoint:
     wanted = {meta.FILE_NAME, manifest.FILE_NAME, damage.FILE_NAME}
     wanted |= {path.name, (rest_of(path) or path).name}
     with contextlib.suppress(OSError):
-        return StoredCheckpoint(folder, names=[n for n in wanted if storage.exists(folder / n)])
+        return as_far_as_readable(folder, [n for n in wanted if storage.exists(folder / n)])
     return StoredCheckpoint(folder, names=())
+
+
+def as_far_as_readable(folder: Path, names: Collection[str]) -> StoredCheckpoint:
+    """For a reader of weights, which can do without a meta or a manifest that it may not open."""
+    with contextlib.suppress(OSError):
+        return StoredCheckpoint(folder, names=names)
+    with contextlib.suppress(OSError):
+        return StoredCheckpoint(folder, names=set(names) - {meta.FILE_NAME})
+    return StoredCheckpoint(folder, names=set(names) - {meta.FILE_NAME, manifest.FILE_NAME})

@@ -17,7 +17,6 @@ from lowmem_ckpt.store.checkpoint import PREFIX, SUFFIX, StoredCheckpoint
 from lowmem_ckpt.store.damage import DamageLog
 
 TORN = "it is missing though older checkpoints have it, so the save was probably cut off"
-EMPTY = "it is empty"
 USUAL_NAMES = ("model", "optimizer", "brain", "counter", "dataloader-TRAIN")
 
 _CUT = "it is cut short"
@@ -42,9 +41,13 @@ def scan(
 
     Without the recipe's `needs`, those are guessed by comparing the checkpoints with each other.
     """
-    checkpoints = _read_all(root, log)
-    _examine(checkpoints, needs)
-    return checkpoints
+    for _ in range(_ATTEMPTS):
+        checkpoints = _read_all(root, log)
+        _examine(checkpoints, needs)
+        # Under a reused name, the files of one save may have met the manifest of another.
+        if all(checkpoint.is_same_save() for checkpoint in checkpoints if checkpoint.damage):
+            return checkpoints
+    raise _too_fast(root)
 
 
 def scan_one(path: Path) -> StoredCheckpoint:
@@ -73,15 +76,13 @@ def may_be_whole(checkpoint: StoredCheckpoint) -> bool:
     return bool(checkpoint.files) and set(checkpoint.damage.values()) == {TORN}
 
 
-def record_lacking(checkpoints: Iterable[StoredCheckpoint], *causes: str) -> None:
-    """Note damage that others could not see: they lack the older checkpoints, or the recipe."""
+def record_torn(checkpoints: Iterable[StoredCheckpoint]) -> None:
+    """A torn checkpoint is known by the files of older ones, so call this before those go."""
     for checkpoint in checkpoints:
         for name, cause in list(checkpoint.damage.items()):
-            if cause in causes and name not in checkpoint.described and name != meta.FILE_NAME:
-                status = storage.status(checkpoint.path / name)
-                # A save of plain SpeechBrain that is still going on may have got further since.
-                if not (status and status.size):
-                    checkpoint.record_all({name: cause})
+            # A save of plain SpeechBrain that is still going on may have got further since.
+            if cause == TORN and not storage.exists(checkpoint.path / name):
+                checkpoint.record_all({name: cause})
 
 
 def _read_all(root: Path, log: DamageLog | None, but: str = "") -> list[StoredCheckpoint]:
@@ -106,8 +107,12 @@ def _read_all(root: Path, log: DamageLog | None, but: str = "") -> list[StoredCh
         earlier, present = present, candidates()
         if earlier == present and present <= found.keys():
             return [found[key] for key in sorted(present) if meta.FILE_NAME in found[key].names]
-    # Half a listing could send a reader back to an old checkpoint, or to none.
-    raise CheckpointError(f"The checkpoints in {root} change faster than they can be listed.")
+    raise _too_fast(root)
+
+
+def _too_fast(root: Path) -> CheckpointError:
+    """Half a listing could send a reader back to an old checkpoint, or to none."""
+    return CheckpointError(f"The checkpoints in {root} change faster than they can be listed.")
 
 
 def _examine(checkpoints: list[StoredCheckpoint], known: Needs | None) -> None:
@@ -156,7 +161,7 @@ def visible_damage(path: AnyPath, info: manifest.FileInfo | None, never_empty: b
         if status.kind != "file" or (info and status.size == info.size):
             return None
         if status.size == 0:
-            return EMPTY if never_empty or info else None
+            return "it is empty" if never_empty or info else None
         with storage.open_source(path) as source:
             return _damage_at_ends(source, info, never_empty)
     return None

@@ -1,6 +1,7 @@
 """Files that a checkpoint shares with the one before it, as hard links."""
 
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -39,7 +40,8 @@ def link_if_equal(path: Path, compare: Callable[[Source], T | None]) -> T | None
         # Another process may have replaced or edited it since.
         if len({(s.device, s.inode, s.mtime_ns) for s in (source.status, place.status(draft))}) > 1:
             return None
-        place.make_read_only(draft)
+        if sys.platform != "win32":  # Windows would refuse to delete it.
+            place.set_mode(draft, source.status.mode & ~0o222)
         place.sync(draft)
         place.rename(draft, path, replaces_file=True)
     except (CheckpointError, OSError):

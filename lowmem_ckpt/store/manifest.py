@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import enum
 import json
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,12 +64,12 @@ class Manifest(NamedTuple):
         return json.dumps(content, indent=1).encode() + b"\n"
 
 
-def decode(data: bytes) -> Manifest | None:
-    """Return None if it cannot be read. The files may be fine even so."""
+def decode(data: bytes, is_ours: bool) -> Manifest | None:
+    """Return None if it cannot be read. Outside a checkpoint, it may be another program's."""
     with contextlib.suppress(AttributeError, LookupError, RecursionError, TypeError, ValueError):
         content = json.loads(data)
         if (version := content["format_version"]) > FORMAT_VERSION:
-            return Manifest(version, {})
+            return Manifest(version, {}) if is_ours or "crc32" in content else None
         files = content["files"]
         # A flipped digit in here must not condemn a file that is whole.
         if content["crc32"] == _own_crc32(files):
@@ -126,7 +127,7 @@ def compare(source: Source, info: FileInfo | None) -> Change:
     if (status.size, status.mtime_ns) == (info.size, info.mtime_ns):
         return Change.DECAYED
     # A file that was put in the place of a link is writable, and has one name.
-    signs = status.inode == info.link_inode, status.is_read_only
+    signs = status.inode == info.link_inode, not status.mode & stat.S_IWUSR
     is_still_the_link = any(signs) if status.links > 1 else all(signs)
     return Change.CHANGED_LINK if is_still_the_link else Change.EDITED
 

@@ -14,14 +14,14 @@ from lowmem_ckpt.store.checkpoint import PREFIX
 AVERAGE_OF = "average-of"
 
 
-class Listed(Protocol):
+class Rankable(Protocol):
     @property
     def path(self) -> Any: ...
     @property
     def meta(self) -> Mapping[str, Any]: ...
 
 
-C = TypeVar("C", bound=Listed)
+C = TypeVar("C", bound=Rankable)
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,13 @@ class Order:
     by: Callable[[Any], Any] | str
     lowest_first: bool = False
 
-    def applies_to(self, checkpoint: Listed) -> bool:
+    def applies_to(self, checkpoint: Rankable) -> bool:
         return callable(self.by) or self.by in checkpoint.meta
 
-    def value_of(self, checkpoint: Listed) -> Any:
+    def value_of(self, checkpoint: Rankable) -> Any:
         return self.by(checkpoint) if callable(self.by) else checkpoint.meta[self.by]
 
-    def has_rank(self, checkpoint: Listed) -> bool:
+    def has_rank(self, checkpoint: Rankable) -> bool:
         """Whether its value is neither NaN nor None."""
         return _is_comparable(_as_number(self.value_of(checkpoint)))
 
@@ -102,7 +102,7 @@ class Decision(Generic[C]):
     doomed: list[C]
 
 
-def is_average(checkpoint: Listed) -> bool:
+def is_average(checkpoint: Rankable) -> bool:
     return AVERAGE_OF in checkpoint.meta
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from zlib_ng import zlib_ng
 
-from lowmem_ckpt.errors import DamagedCheckpointError
+from lowmem_ckpt.errors import DamagedDataError
 from lowmem_ckpt.storage.interface import Source
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Record:
     deflated_size: int | None = None
 
 
-class DamagedRecordError(DamagedCheckpointError):
+class DamagedRecordError(DamagedDataError):
     """Raised without context; the layer that knows the file and the key words it for users."""
 
     def __init__(self, record: Record, cause: str) -> None:

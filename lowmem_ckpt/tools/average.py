@@ -178,7 +178,7 @@ def _copy_others(
     names = [n for n in verdicts if n != manifest.FILE_NAME and storage.is_file(source.path / n)]
     for name in names:
         info = source.described.get(name)
-        is_known = info and info.mtime_ns is None and verdicts[name].status is verify.Status.OK
+        is_known = info and info.mtime_ns is None and verdicts[name].status is verify.Condition.OK
         storage.make_folders((folder / name).parent)
         storage.copy(source.path / name, folder / name, sync=bool(is_known))
         if info and is_known:

@@ -83,6 +83,24 @@ def passed_over(
     return None
 
 
+def fuller_than(
+    taken: StoredCheckpoint, checkpoints: Sequence[StoredCheckpoint]
+) -> tuple[StoredCheckpoint, set[str]] | None:
+    """Return the next checkpoint with files that are missing or empty in a plain SpeechBrain save.
+
+    To a recipe that needs those, the save was cut off. To any other, it is whole.
+    """
+
+    def filled(checkpoint: StoredCheckpoint) -> set[str]:
+        return {n for n in health.essentials(checkpoint) if storage.size_of(checkpoint.files[n])}
+
+    present = filled(taken)
+    for other in best_first(checkpoints, LATEST) if not taken.manifest else ():
+        if health.essentials(other) - present and (lacking := filled(other) - present):
+            return other, lacking
+    return None
+
+
 def to_average(paths: Sequence[Path], order: Order, count: int | None) -> list[StoredCheckpoint]:
     """Take the `count` best of what `paths` hold or, without a count, those that they name."""
     candidates = [checkpoint for path in paths for checkpoint in _candidates(path, count)]

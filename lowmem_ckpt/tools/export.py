@@ -21,7 +21,7 @@ from lowmem_ckpt.formats.writing import UnwritableError, prepare, write_file
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.module_check import EXTRA_STATE
 from lowmem_ckpt.store import health, meta
-from lowmem_ckpt.store.checkpoint import PREFIX, SUFFIX, Entry, StoredCheckpoint
+from lowmem_ckpt.store.checkpoint import PREFIX, SUFFIX, Entry, as_far_as_readable
 from lowmem_ckpt.streaming.options import StreamOptions, parse_size
 from lowmem_ckpt.streaming.segments import CHUNK_BYTES, Produced
 from lowmem_ckpt.streaming.stored import StoredTensor, contiguous_stride, same_layout
@@ -67,7 +67,7 @@ def _open_inputs(
         if not source.file:
             raise UsageError(f"{path} is no checkpoint, and no file of torch's or safetensors'.")
         return [source]
-    stored = StoredCheckpoint(path)
+    stored = as_far_as_readable(path, storage.listing(path))
     stored.require_known_format()
     if not (files := sorted(stored.files, key=stored.files.__getitem__)):
         if inner := [name for name in stored.names if name.startswith(PREFIX + "+")]:

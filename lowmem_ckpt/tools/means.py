@@ -14,7 +14,7 @@ import torch
 
 from lowmem_ckpt import interrupts
 from lowmem_ckpt.errors import CheckpointMismatchError, printable
-from lowmem_ckpt.formats.tree import Call, Place, as_stored_tensor, has_text_keys, leaves, name_of
+from lowmem_ckpt.formats.tree import Call, Place, has_text_keys, leaves, name_of
 from lowmem_ckpt.state.frozen import left_out, renamed
 from lowmem_ckpt.state.keys import match_keys
 from lowmem_ckpt.store.checkpoint import Entry
@@ -307,11 +307,6 @@ def with_values(state: Any, values: Mapping[Place, Any], place: Place = ()) -> A
         items = [with_values(item, values, (*place, n)) for n, item in enumerate(state)]
         return type(state)(*items) if hasattr(state, "_fields") else type(state)(items)
     return state
-
-
-def tensor_of(value: Any) -> Any:
-    """Return something with the `shape` and `dtype` of a real or a stored tensor, or else None."""
-    return as_stored_tensor(value) or (value if isinstance(value, torch.Tensor) else None)
 
 
 def require_alike(

@@ -22,7 +22,7 @@ from lowmem_ckpt.streaming.stored import DamagedRecordError, Record, StoredTenso
 _MAX_OPEN = 64
 # An index takes about a kilobyte for each tensor.
 _MAX_INDEXED_TENSORS = 4_000
-_MAX_OUTLINED_TENSORS = 500_000
+_MAX_PATTERNED_TENSORS = 500_000
 _ROWS_PER_TENSOR = 16
 
 
@@ -140,7 +140,7 @@ class OpenFiles:
             return
         with self.visit(number) as opened:
             yield Readable(opened.file, opened.tensors.__getitem__)
-        has_room = (len(self._starts) + 1) * len(opened.tensors) <= _MAX_OUTLINED_TENSORS
+        has_room = (len(self._starts) + 1) * len(opened.tensors) <= _MAX_PATTERNED_TENSORS
         if has_room and number not in self._kept and opened.file.format != "dcp":
             found = self._pattern.starts_in(opened.tensors)
             if found is not None:

@@ -14,7 +14,7 @@ from lowmem_ckpt.store.checkpoint import REST_SUFFIX, SUFFIX, StoredCheckpoint
 from lowmem_ckpt.store.retention import Order
 from lowmem_ckpt.tools import verify
 from lowmem_ckpt.tools.choosing import best_first
-from lowmem_ckpt.tools.verify import Status
+from lowmem_ckpt.tools.verify import Condition
 
 KEEP, STRIP, DELETE = "keep", "strip", "delete"
 
@@ -93,8 +93,7 @@ class Plan:
                     f"{stored.path} has changed meanwhile, so nothing was removed."
                 )
         staying = [step.stored for step in self.steps if step.action != DELETE]
-        # A torn checkpoint is known by the older ones, which are about to go.
-        health.record_lacking(staying, health.TORN)
+        health.record_torn(staying)
         for stored in filter(self._verdicts.__contains__, staying):
             verify.record(stored, self._verdicts[stored])
         publishing.clear_leftovers(self._checkpoints[0].path.parent)
@@ -152,7 +151,7 @@ class Plan:
         if _may_have_typo(stored):
             yield "correct that, or delete the checkpoint yourself"
         for name, verdict in self._verdicts.get(stored, {}).items():
-            if verdict.status in (Status.MISSING, Status.UNREADABLE):
+            if verdict.status in (Condition.MISSING, Condition.UNREADABLE):
                 yield f"{name} is {verdict.status.value}"
         if retention.is_average(stored):
             yield "an average"

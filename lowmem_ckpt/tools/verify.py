@@ -34,7 +34,7 @@ _READING = StreamOptions(parse_size("16MiB"))
 _RANGE = parse_size("32MiB")
 
 
-class Status(str, enum.Enum):
+class Condition(str, enum.Enum):
     """What is known of a file, from best to worst."""
 
     OK = "ok"
@@ -49,19 +49,19 @@ class Status(str, enum.Enum):
 
     @property
     def is_finding(self) -> bool:
-        return self not in (Status.OK, Status.UNCHECKED, Status.EDITED)
+        return self not in (Condition.OK, Condition.UNCHECKED, Condition.EDITED)
 
 
 @dataclass(frozen=True)
 class Verdict:
-    status: Status
+    status: Condition
     cause: str | None = None
 
 
-_OK = Verdict(Status.OK)
-_UNCHECKED = Verdict(Status.UNCHECKED)
-_EDITED = Verdict(Status.EDITED, "it was edited or replaced after it was saved")
-_ALTERED = Verdict(Status.ALTERED, "bytes outside its tensors have changed, but it still loads")
+_OK = Verdict(Condition.OK)
+_UNCHECKED = Verdict(Condition.UNCHECKED)
+_EDITED = Verdict(Condition.EDITED, "it was edited or replaced after it was saved")
+_ALTERED = Verdict(Condition.ALTERED, "bytes outside its tensors have changed, but it still loads")
 
 
 @dataclass
@@ -78,29 +78,35 @@ class Verifier:
             stored.require_known_format()
             return self._checkpoint(stored, skip)
         except (CheckpointError, OSError) as error:
-            known = {name: Verdict(Status.DAMAGED, cause) for name, cause in stored.damage.items()}
-            return {manifest.FILE_NAME: Verdict(Status.UNREADABLE, str(error).rstrip(".")), **known}
+            known = {
+                name: Verdict(Condition.DAMAGED, cause) for name, cause in stored.damage.items()
+            }
+            return {
+                manifest.FILE_NAME: Verdict(Condition.UNREADABLE, str(error).rstrip(".")),
+                **known,
+            }
 
     def _checkpoint(self, stored: StoredCheckpoint, skip: Iterable[str]) -> dict[str, Verdict]:
         verdicts: dict[str, Verdict] = {}
         if stored.manifest is None and manifest.FILE_NAME in stored.names:
             cause = "it fails its own checksum or cannot be parsed, so loads do without it"
-            verdicts[manifest.FILE_NAME] = Verdict(Status.UNREADABLE, cause)
+            verdicts[manifest.FILE_NAME] = Verdict(Condition.UNREADABLE, cause)
         present = {name for name in stored.names if not name.startswith(".")}
         present -= {manifest.FILE_NAME, damage.FILE_NAME}
         expected = {name.partition("/")[0] for name in (*stored.described, *stored.damage)}
         for name in sorted((present | expected) - {"", ".", "..", *skip}):
             for inner, verdict in self.part(stored, name).items():
                 # A file that a user has put there must not cost the checkpoint.
-                if verdict.status is Status.DAMAGED and stored.meta and not stored.has_saved(inner):
-                    verdict = Verdict(Status.UNREADABLE, verdict.cause)
+                is_saved = inner in stored.described or name.endswith(SUFFIX) or not stored.meta
+                if verdict.status is Condition.DAMAGED and not is_saved:
+                    verdict = Verdict(Condition.UNREADABLE, verdict.cause)
                 verdicts[inner] = verdict
         for name, cause in stored.damage.items():
             # A note may be on a folder of shards as a whole.
             now = {v.status for n, v in verdicts.items() if name in (n, n.partition("/")[0])}
             # Only checksums can lift what a listing or a load has found.
-            if Status.DAMAGED not in now and now - {Status.OK}:
-                verdicts[name] = Verdict(Status.DAMAGED, cause)
+            if Condition.DAMAGED not in now and now - {Condition.OK}:
+                verdicts[name] = Verdict(Condition.DAMAGED, cause)
         return verdicts
 
     def part(self, stored: StoredCheckpoint, name: str) -> dict[str, Verdict]:
@@ -128,7 +134,7 @@ class Verifier:
                 has_tensors = entry.holds_tensors()
                 cause = change.value or health.visible_damage(path, info, has_tensors or is_usual)
                 if cause:
-                    return Verdict(Status.DAMAGED, cause)
+                    return Verdict(Condition.DAMAGED, cause)
                 has_checksums = _verify_contents(source, has_tensors)
                 if info:
                     is_edited = change is manifest.Change.EDITED
@@ -160,7 +166,7 @@ class Verifier:
                 (error.damage.path if error.damage else path).relative_to(path.parent).as_posix()
             )
             # The reader stops at the first. A folder is saved as one, so no other is an edit.
-            differs = Verdict(Status.DAMAGED, "it fails its checksum")
+            differs = Verdict(Condition.DAMAGED, "it fails its checksum")
             verdicts = {name: differs if v == _EDITED else v for name, v in verdicts.items()}
             verdicts[culprit] = _verdict_of(error)
         except (CheckpointError, OSError) as error:
@@ -253,7 +259,7 @@ def verify(target: Target, verifier: Verifier, is_read_only: bool) -> dict[str, 
 
 
 def damage_in(verdicts: dict[str, Verdict]) -> dict[str, str]:
-    return {name: str(v.cause) for name, v in verdicts.items() if v.status is Status.DAMAGED}
+    return {name: str(v.cause) for name, v in verdicts.items() if v.status is Condition.DAMAGED}
 
 
 def record(stored: StoredCheckpoint, verdicts: dict[str, Verdict]) -> None:
@@ -265,10 +271,10 @@ def record(stored: StoredCheckpoint, verdicts: dict[str, Verdict]) -> None:
 
 def _verdict_of(error: Exception) -> Verdict:
     if isinstance(error, DamagedCheckpointError):
-        return Verdict(Status.DAMAGED, error.damage.cause if error.damage else str(error))
+        return Verdict(Condition.DAMAGED, error.damage.cause if error.damage else str(error))
     if isinstance(error, FileNotFoundError):
-        return Verdict(Status.MISSING, "it was saved, and is not there any more")
-    return Verdict(Status.UNREADABLE, getattr(error, "strerror", None) or str(error))
+        return Verdict(Condition.MISSING, "it was saved, and is not there any more")
+    return Verdict(Condition.UNREADABLE, getattr(error, "strerror", None) or str(error))
 
 
 def _verify_contents(source: Source, has_tensors: bool) -> bool:

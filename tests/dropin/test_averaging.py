@@ -251,7 +251,7 @@ def test_an_index_is_parsed_once_while_there_is_room(tmp_path, small_pieces, mon
         plain, "hook_on_loading_state_dict_checkpoint", lambda state: parsed.append(1) or state
     )
     if not has_room:
-        monkeypatch.setattr(open_files, "_MAX_OUTLINED_TENSORS", 0)
+        monkeypatch.setattr(open_files, "_MAX_PATTERNED_TENSORS", 0)
     result = average_checkpoints([save_state(tmp_path, state) for state in states], "model")
     assert_same(result, {k: (sum(s[k].float() for s in states) / 3).half() for k in states[0]})
     assert (len(parsed) == 3) == has_room
@@ -306,3 +306,9 @@ def test_the_old_device_argument_does_no_harm(tmp_path):
         )
     assert caught[0].filename == __file__
     assert_same(result, {"w": torch.ones(2)})
+
+
+def test_a_users_loader_may_be_given_something_else_than_paths():
+    checkpoints = [plain.Checkpoint(None, {}, {"model": [value]}) for value in (1.0, 3.0)]
+    mean = average_checkpoints(checkpoints, "model", lambda values: {"a": torch.tensor(values)})
+    assert mean["a"].tolist() == [2.0]

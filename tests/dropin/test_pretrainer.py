@@ -271,3 +271,14 @@ def test_what_cannot_be_loaded(path):
         Pretrainer(path.parent, {"model": object()}).load_collected()
     with pytest.raises(FileNotFoundError, match=r"other\.ckpt"):
         Pretrainer(path.parent, {"other": net()}).load_collected()
+
+
+def test_a_module_whose_own_loader_takes_a_list(tmp_path):
+    class Listed(torch.nn.Linear):
+        def load_state_dict(self, state, strict=True):
+            return super().load_state_dict(state[0], strict)
+
+    saved, model = Listed(2, 2), Listed(2, 2)
+    torch.save([saved.state_dict(), {"step": 1}], tmp_path / "model.ckpt")
+    torch_parameter_transfer(model, tmp_path / "model.ckpt")
+    assert_same(model.state_dict(), saved.state_dict())

@@ -21,7 +21,7 @@ from lowmem_ckpt import (
     CheckpointMismatchError,
     DamagedCheckpointError,
 )
-from tests.storage_calls import failing, is_of_tensors
+from tests.storage_calls import failing, intercepted, is_of_tensors
 from tests.support import assert_same, flip_bit, mlp, record_start, snapshot, trained
 
 both_writers = pytest.mark.parametrize("writer", [Checkpointer, PlainCheckpointer])
@@ -390,3 +390,30 @@ def test_a_shorter_binary_file_that_is_no_cut_loads(tmp_path):
     (checkpointer.save_checkpoint().path / "hook.bin").write_bytes(b"\xff" * 99)
     checkpointer.recover_if_possible()
     assert loaded == [b"\xff" * 99]
+
+
+def test_a_subclass_may_fetch_checkpoints_before_it_lists_them(tmp_path):
+    saves = TwoSaves(tmp_path / "remote")
+
+    class Fetching(Checkpointer):
+        def list_checkpoints(self):
+            shutil.copytree(tmp_path / "remote", self.checkpoints_dir, dirs_exist_ok=True)
+            return super().list_checkpoints()
+
+    found = Fetching(tmp_path / "local", {"model": mlp()}).recover_if_possible()
+    assert found.path == tmp_path / "local" / saves.new.path.name
+
+
+def test_a_file_of_the_next_save_is_not_taken_for_a_cut_one(tmp_path):
+    sizes = iter([1000, 800])
+    hooks = {"blob": lambda _, path: path.write_bytes(bytes(next(sizes)))}
+    checkpointer = Checkpointer(tmp_path, {"blob": None}, custom_save_hooks=hooks)
+    saved = [checkpointer.save_checkpoint(name="last")]
+
+    def overtake(call, perform):
+        if call.path.name == "blob.ckpt" and len(saved) == 1:
+            saved.append(checkpointer.save_checkpoint(name="last"))
+        return perform()
+
+    with intercepted(tmp_path, overtake):
+        assert Checkpointer(tmp_path).list_checkpoints() == saved[1:]

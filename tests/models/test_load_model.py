@@ -346,3 +346,11 @@ def test_the_host_needs_little_beyond_the_weights(write, tmp_path):
 
     with running(measure) as process:
         assert exit_code(process) == 0
+
+
+def test_a_child_that_is_named_like_a_wrapper_keeps_its_keys(tmp_path):
+    torch.save(nn.ModuleDict({"module": nn.Linear(2, 2)}).state_dict(), tmp_path / "model.pt")
+    model = nn.ModuleDict({"module": nn.Linear(2, 2, bias=False)})
+    model.bias = nn.Parameter(torch.zeros(2))
+    with pytest.raises(CheckpointMismatchError, match=r"module\.bias"):
+        load_model(model, tmp_path / "model.pt")

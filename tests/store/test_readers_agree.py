@@ -1,8 +1,11 @@
 """Every reader comes to the same answer about what a checkpoint holds, and whether it is sound."""
 
+import contextlib
 import copy
+import errno
 import json
 import os
+import shutil
 import warnings
 
 import numpy as np
@@ -12,8 +15,9 @@ from speechbrain.utils.checkpoints import KEYS_MAPPING
 
 import lowmem_ckpt
 from lowmem_ckpt import Checkpointer, CheckpointError
-from tests.cli.commands import Run, call, flip_weight, last_weight
-from tests.support import assert_same, mlp, snapshot
+from tests.cli.commands import Run, call, contents, flip_weight, last_weight
+from tests.storage_calls import failing
+from tests.support import PlainCheckpointer, assert_same, mlp, snapshot
 
 READERS = {}
 
@@ -184,17 +188,63 @@ def test_damage_that_one_reader_finds_is_known_to_all(tmp_path, read, kind):
 
 def test_a_reader_that_is_given_the_wrong_file_condemns_nothing(tmp_path):
     run = Run(tmp_path, losses=[0.1])
-    (run.saved[0].path / "mine.pt").write_bytes(run.file(0).read_bytes()[:-50])
-    for path in (run.file(0, "counter"), run.saved[0].path / "mine.pt"):
+    mine = shutil.copy(run.file(0), run.saved[0].path / "mine.ckpt")
+    flip_weight(mine, last_weight(run.states[0]))
+    for path in (run.file(0, "counter"), mine):
         for read in (lowmem_ckpt.load_model, lowmem_ckpt.torch_parameter_transfer):
             with pytest.raises(CheckpointError):
                 read(run.model, path)
     assert starred(tmp_path) == [str(run.saved[0].path)]
 
 
+HOOK_FILES = {
+    "an old pickle": lambda path: torch.save({"a": torch.ones(1)}, path, pickle_protocol=1),
+    "zeros": lambda path: np.zeros(100).tofile(path),
+}
+
+
+@pytest.mark.parametrize("write", HOOK_FILES.values(), ids=HOOK_FILES)
+@pytest.mark.parametrize("kind", [Checkpointer, PlainCheckpointer])
+def test_a_hooks_file_that_we_cannot_parse_is_not_condemned(tmp_path, write, kind):
+    recoverables, hooks = {"encoder": mlp(), "extra": None}, {"extra": lambda _, path: write(path)}
+    saved = kind(tmp_path / "save", recoverables, custom_save_hooks=hooks).save_checkpoint()
+    before = contents(saved.path)
+    for arguments in (["show", saved.path], ["export", saved.path, tmp_path / "exported"]):
+        with contextlib.suppress(CheckpointError):
+            command(*arguments)
+    assert contents(saved.path) == before
+    if write is HOOK_FILES["zeros"]:
+        lowmem_ckpt.load_model(model := mlp(), saved.path)
+        assert_same(snapshot(model), snapshot(recoverables["encoder"]))
+
+
+def test_a_transfer_hook_notes_a_bad_checksum_and_needs_no_rest(tmp_path):
+    run, calls = Run(tmp_path / "save", "adapted", [0.1]), []
+    (run.saved[0].path / "model.rest").unlink()
+    hooks, paths = {"model": lambda *args: calls.append(args)}, {"model": str(run.file(0))}
+    pretrainer = lowmem_ckpt.Pretrainer(tmp_path / "collected", {"model": run.model}, paths, hooks)
+    pretrainer.collect_files()
+    pretrainer.load_collected()
+    flip_weight(run.file(0), last_weight(run.states[0]))
+    with pytest.raises(CheckpointError, match="is damaged"):
+        pretrainer.load_collected()
+    assert len(calls) == 1 and starred(run.folder, status=1) == []
+
+
+@pytest.mark.parametrize("read", [transfer, pretrainer, averaging, load_model_from_folder, export])
+def test_weights_need_neither_the_meta_nor_another_programs_manifest(tmp_path, read):
+    run = Run(tmp_path, "adapted", [0.1])
+    (tmp_path / "collected").mkdir()
+    (tmp_path / "collected/MANIFEST.json").write_text('{"format_version": 7}')
+    with failing(errno.EACCES, "open", when=lambda call: call.path.name == "CKPT.yaml"):
+        read(run.saved[0], model := scrambled(run.model))
+    assert_same(snapshot(model), run.states[0])
+
+
 def two_in_a_row_are_torn(run):
     for number in (2, 3):
         run.file(number, "optimizer").unlink()
+    return "optimizer"
 
 
 def an_unusual_file_is_empty(run):
@@ -202,16 +252,22 @@ def an_unusual_file_is_empty(run):
         checkpoint.paramfiles["counter"].rename(checkpoint.path / "epochs.ckpt")
     run.checkpointer.recoverables["epochs"] = run.checkpointer.recoverables.pop("counter")
     (run.saved[3].path / "epochs.ckpt").write_bytes(b"")
+    return "epochs"
 
 
 @pytest.mark.parametrize("fault", [two_in_a_row_are_torn, an_unusual_file_is_empty])
-def test_list_stars_what_a_resume_has_taken(tmp_path, fault):
-    """Only the recipe can know of these."""
+def test_list_names_what_a_resume_takes_where_only_the_recipe_can_tell(tmp_path, fault):
     run = Run(tmp_path, "plain")
-    fault(run)
+    needed = fault(run)
+    before = contents(tmp_path)
     with pytest.warns(UserWarning, match="is damaged"):
         taken = run.checkpointer.recover_if_possible()
-    assert starred(tmp_path, status=1) == [str(taken.path)] != [str(run.saved[3].path)]
+    assert call("list", tmp_path).out.splitlines()[-2:] == [
+        f"* A resume would take {run.checkpointer.recover_if_possible(only='model').path.name}.",
+        f"A load that needs {needed} would take {taken.path.name}.",
+    ]
+    # For another recipe, nothing is wrong with them.
+    assert contents(tmp_path) == before
 
 
 def test_list_says_what_a_load_of_fewer_recoverables_takes(tmp_path):

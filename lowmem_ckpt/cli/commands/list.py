@@ -88,6 +88,9 @@ def _choices(checkpoints: list[StoredCheckpoint], order: Order | None) -> Iterat
         yield f"* {best.path.name} is the best by {order and order.by}."
     if latest := choosing.best_first(checkpoints, LATEST):
         yield f"{'' if order else '* '}A resume would take {latest[0].path.name}."
+        if older := choosing.fuller_than(latest[0], checkpoints):
+            needed = ", ".join(sorted(older[1]))
+            yield f"A load that needs {needed} would take {older[0].path.name}."
     else:
         yield "None can be resumed."
     if later := choosing.passed_over(checkpoints):

@@ -13,6 +13,7 @@ from zlib_ng import zlib_ng
 from lowmem_ckpt import storage
 from lowmem_ckpt.errors import (
     DamagedCheckpointError,
+    DamagedDataError,
     damaged,
     naming,
     replaced,
@@ -70,7 +71,7 @@ class Files:
             try:
                 yield source
             except DamagedRecordError as error:
-                raise damaged(path, f"the data of {error.record.name!r} {error.cause}") from None
+                raise DamagedDataError(f"the data of {error.record.name!r} {error.cause}") from None
 
     def _open(self, name: str) -> Source:
         if name in self._sources:
