@@ -261,6 +261,8 @@ class Checkpointer(checkpoints.Checkpointer):
         together(choose)
         distributed.delete_copies(Path(self.checkpoints_dir), deleted)
 
+    @guarded
+    @cleanup.collector_paused()
     def list_checkpoints(self) -> list[Checkpoint]:
         """List the checkpoints that are not known to be damaged."""
         self._wait_unless_held()

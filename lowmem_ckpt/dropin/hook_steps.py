@@ -131,7 +131,7 @@ class UserHookStep(Step):
             if checkpoint.unixtime_now() not in (checkpoint.unixtime, None):
                 raise replaced(checkpoint.path)
         else:
-            with storage.temporary_file(self.source.path.name, self.source.blocks()) as path:
+            with storage.temporary_file(Path(self.path).name, self.source.blocks()) as path:
                 yield path
 
 

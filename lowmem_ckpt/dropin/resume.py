@@ -166,7 +166,7 @@ class Resume:
             warnings.warn(
                 f"{path} is damaged: {self._causes[path]}. Its checkpoint is skipped, and stays "
                 "on disk.",
-                stacklevel=7,
+                stacklevel=6,
             )
             self._warned.add(path)
 
@@ -231,7 +231,7 @@ class JointResume(Resume):
         if len(lacking) > 1:
             problem += f", and {len(lacking) - 1} more lack a checkpoint too"
         if chosen:
-            warnings.warn(f"{problem}. All ranks load {chosen.path.name}.", stacklevel=7)
+            warnings.warn(f"{problem}. All ranks load {chosen.path.name}.", stacklevel=6)
         elif not self._causes:
             raise CheckpointError(
                 f"{problem}. There is none that all ranks have. Copy one to every node, or move "

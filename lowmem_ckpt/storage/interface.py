@@ -39,7 +39,7 @@ class Listed(NamedTuple):
 class Source(abc.ABC):
     """An open file, which any thread can read at any position."""
 
-    def __init__(self, path: Path, status: Status) -> None:
+    def __init__(self, path: AnyPath, status: Status) -> None:
         self.path, self.status, self.size = path, status, status.size
         self._start: bytearray | None = None
 

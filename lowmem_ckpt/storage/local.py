@@ -101,7 +101,7 @@ class _LocalSource(Source):
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
         self._descriptor = self._file.fileno()
         self._seek_lock = threading.Lock()
-        super().__init__(Path(path), _status(os.fstat(self._descriptor)))
+        super().__init__(path, _status(os.fstat(self._descriptor)))
 
     def close(self) -> None:
         self._file.close()
@@ -263,8 +263,7 @@ def ask_kernel(path: str) -> bytes:
 
 def _status(found: os.stat_result) -> Status:
     kind = _KINDS.get(stat.S_IFMT(found.st_mode), "other")
-    times = found.st_mtime_ns, found.st_ctime_ns
-    mode = stat.S_IMODE(found.st_mode)
+    times, mode = (found.st_mtime_ns, found.st_ctime_ns), stat.S_IMODE(found.st_mode)
     return Status(kind, found.st_size, *times, found.st_dev, found.st_ino, found.st_nlink, mode)
 
 

@@ -38,9 +38,9 @@ class StoredCheckpoint:
     ) -> None:
         """Given the `names` that matter, the folder is not listed."""
         self.path = path
-        self.names = storage.listing(path).keys() if names is None else names
+        self.names = frozenset(storage.listing(path)) if names is None else names
         # By the name of the recoverable.
-        self.files = files_of(path, self.names)
+        self.files = files_of(path, sorted(self.names))
         # Empty if it cannot be read.
         self.meta: dict[str, Any] = {}
         self.manifest: Manifest | None = None
@@ -59,7 +59,7 @@ class StoredCheckpoint:
 
     def _read_description(self) -> None:
         # The meta first. If a save replaces the folder after that, `is_same_save` tells.
-        with storage.open_source(self.path / meta.FILE_NAME) as source:
+        with storage.open_source(f"{self.path}/{meta.FILE_NAME}") as source:
             self._meta_status = source.status
             try:
                 self.meta = meta.decode(bytes(source.read(0, source.size)))
@@ -72,7 +72,7 @@ class StoredCheckpoint:
     def _read_manifest(self) -> None:
         if manifest.FILE_NAME in self.names:
             with contextlib.suppress(FileNotFoundError):
-                data = storage.read(self.path / manifest.FILE_NAME)
+                data = storage.read(f"{self.path}/{manifest.FILE_NAME}")
                 self.manifest = manifest.decode(data, is_ours=meta.FILE_NAME in self.names)
 
     @property

@@ -20,6 +20,8 @@ class DamageLog:
 
     def read(self, folder: Path, has_file: bool) -> dict[str, str]:
         """Return the cause for each file that is still as it was when found damaged."""
+        if not (has_file or self._unwritten):
+            return {}
         return {name: note["cause"] for name, note in self._notes(folder, has_file).items()}
 
     def add(self, folder: Path, causes: Mapping[str, str]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from zlib_ng import zlib_ng
 
 from lowmem_ckpt import storage
-from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError
+from lowmem_ckpt.errors import AnyPath, CheckpointError, DamagedCheckpointError
 from lowmem_ckpt.formats.kinds import Kind, is_sharded_folder, kind_of
 from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.store import damage, health, manifest
@@ -292,7 +292,7 @@ def _verify_contents(source: Source, has_tensors: bool) -> bool:
     return kind_of(source) in (Kind.TORCH, Kind.OTHER_ZIP)
 
 
-def _verify_tensors(path: Path) -> bool:
+def _verify_tensors(path: AnyPath) -> bool:
     """Not through `Entry.open`, which would raise for what is a verdict here, and record it."""
     from lowmem_ckpt.formats.tensor_file import TensorFile
 
