@@ -9,10 +9,9 @@ demo: $(VENV)/.installed
 	$(BIN)/python recipes/demo/run.py $(ARGS)
 
 # The tests start many interpreters, which may have been told to write no bytecode themselves.
-# They also wait a lot, so three processes are needed to keep two cores busy.
 test: $(VENV)/.installed-test
 	@$(BIN)/python -m compileall -q lowmem_ckpt benchmarks recipes tests
-	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -168,8 +168,25 @@ def test_loaders_and_samplers(tmp_path, name):
     assert_exact_from_everywhere(Loading, tmp_path, every=2 if "looped" in name else 5)
 
 
+@pytest.fixture
+def end_workers(monkeypatch):
+    """Left to the cycle collector, each iterator would wait five seconds for its workers."""
+    iterators, make = [], DataLoader.__iter__
+
+    def noted(loader):
+        iterators.append(iterator := make(loader))
+        return iterator
+
+    def end():
+        while iterators:
+            iterators.pop()._shutdown_workers()
+
+    monkeypatch.setattr(DataLoader, "__iter__", noted)
+    return end
+
+
 @pytest.mark.parametrize("is_persistent", [False, True])
-def test_loader_workers(tmp_path, is_persistent):
+def test_loader_workers(tmp_path, is_persistent, end_workers):
     options = {"batch_size": 2, "num_workers": 1, "persistent_workers": is_persistent}
 
     class WithWorkers(Job):
@@ -178,6 +195,12 @@ def test_loader_workers(tmp_path, is_persistent):
 
         def valid_data(self):
             return Samples(2), dict(options)
+
+        def fit(self):
+            try:
+                return super().fit()
+            finally:
+                end_workers()
 
     assert_exact_from_everywhere(WithWorkers, tmp_path, every=7)
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("tests.crashes.training", "tests.crashes.processes")
+pytest.register_assert_rewrite("tests.crashes.training")
 
 
 @pytest.fixture
