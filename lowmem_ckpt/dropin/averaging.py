@@ -66,7 +66,8 @@ def average_checkpoints(
     def average(files: list[Any]) -> tuple[Any, frozen.Fingerprints]:
         if is_default_loader and is_default_averager:
             with collector_paused():
-                result = means.load_average(list(map(Entry.at, files)), _rename_old_keys)
+                rename = checkpoints.hook_on_loading_state_dict_checkpoint
+                result = means.load_average(list(map(Entry.at, files)), rename)
             return result, frozen.left_out(result)
         states = _States(files, _load if is_default_loader else _onto_cpu(parameter_loader))
         if is_default_averager:
@@ -88,7 +89,7 @@ class _States(Iterator[Any]):
         self._paths = paths
         self._remaining = enumerate(paths)
         self._load = load
-        self._align = means.KeyAligner(_rename_old_keys)
+        self._align = means.KeyAligner(checkpoints.hook_on_loading_state_dict_checkpoint)
         self.left_out: frozen.Fingerprints = {}
 
     def __next__(self) -> Any:
@@ -131,7 +132,3 @@ def _onto_cpu(loader: Callable[..., Any]) -> Callable[[Any], Any]:
         return loader(path, **options)
 
     return load
-
-
-def _rename_old_keys(state: Any) -> Any:
-    return checkpoints.hook_on_loading_state_dict_checkpoint(state)

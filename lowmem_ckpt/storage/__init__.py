@@ -95,8 +95,8 @@ def creating(path: AnyPath) -> contextlib.AbstractContextManager[Sink]:
     return closing_surely(lambda: at(path).create(path))
 
 
-def write(path: AnyPath, *data: bytes | memoryview, sync: bool = False) -> None:
-    uninterrupted(write_blocks)(path, data, sync)
+def write(path: AnyPath, data: bytes | memoryview, sync: bool = False) -> None:
+    uninterrupted(write_blocks)(path, [data], sync)
 
 
 def write_blocks(

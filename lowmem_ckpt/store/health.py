@@ -19,7 +19,7 @@ from lowmem_ckpt.store.damage import DamageLog
 TORN = "it is missing though older checkpoints have it, so the save was probably cut off"
 USUAL_NAMES = ("model", "optimizer", "brain", "counter", "dataloader-TRAIN")
 
-_CUT = "it is cut short"
+_CUT = manifest.Change.CUT.value
 _ATTEMPTS = 1000
 
 
@@ -121,15 +121,16 @@ def _examine(checkpoints: list[StoredCheckpoint], known: Needs | None) -> None:
     in_older: set[str] = set()
     for checkpoint in checkpoints:
         _examine_files(checkpoint, needs)
-        # Plain SpeechBrain writes `CKPT.yaml` first, so a kill leaves it without other files.
-        if checkpoint.meta and not checkpoint.manifest:
-            for name in in_older.intersection(needs.required) - checkpoint.files.keys():
-                checkpoint.damage.setdefault(name + SUFFIX, TORN)
         if checkpoint.meta:
+            # Plain SpeechBrain writes `CKPT.yaml` first, so a kill leaves it without other files.
+            if not checkpoint.manifest:
+                for name in in_older.intersection(needs.required) - checkpoint.files.keys():
+                    checkpoint.damage.setdefault(name + SUFFIX, TORN)
             in_older.update(checkpoint.files)
-        for name in list(checkpoint.damage) if needs.only is not None else ():
-            if (owner := owner_of(name)) and owner not in (needs.only or ()):
-                del checkpoint.damage[name]
+        if needs.only is not None:
+            for name in list(checkpoint.damage):
+                if (owner := owner_of(name)) and owner not in needs.only:
+                    del checkpoint.damage[name]
     if not known:
         _acquit_changed_recipes(checkpoints)
 
@@ -189,7 +190,7 @@ def _damage_at_ends(
 
 def _guess_needs(checkpoints: list[StoredCheckpoint]) -> Needs:
     required = {name for checkpoint in checkpoints for name in essentials(checkpoint)}
-    # No other checkpoint need have a file that the last resume has missed.
+    # The older checkpoints that showed the latest to be torn may have gone since.
     required.update(n.removesuffix(SUFFIX) for c in checkpoints[-1:] for n in c.recorded)
     never_empty = set(USUAL_NAMES)
     for checkpoint in checkpoints:

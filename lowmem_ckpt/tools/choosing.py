@@ -94,8 +94,10 @@ def fuller_than(
     def filled(checkpoint: StoredCheckpoint) -> set[str]:
         return {n for n in health.essentials(checkpoint) if storage.size_of(checkpoint.files[n])}
 
+    if taken.manifest:
+        return None
     present = filled(taken)
-    for other in best_first(checkpoints, LATEST) if not taken.manifest else ():
+    for other in best_first(checkpoints, LATEST):
         if health.essentials(other) - present and (lacking := filled(other) - present):
             return other, lacking
     return None

@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
         output.print_json(rows)
     elif rows:
         _print(rows, {name for stored in checkpoints for name in health.essentials(stored)})
-        for line in _choices(checkpoints, order):
+        for line in _choices(checkpoints, order, ranked):
             print(output.one_line(line))
     if not rows:
         print(output.one_line(choosing.none_in(options.folder)), file=sys.stderr)
@@ -83,10 +83,12 @@ def _print(rows: list[dict[str, Any]], everything: set[str]) -> None:
             print(output.one_line(f"{row['name']}/{name} is damaged: {cause}."))
 
 
-def _choices(checkpoints: list[StoredCheckpoint], order: Order | None) -> Iterator[str]:
-    for best in choosing.best_first(checkpoints, order)[:1] if order else ():
-        yield f"* {best.path.name} is the best by {order and order.by}."
-    if latest := choosing.best_first(checkpoints, LATEST):
+def _choices(
+    checkpoints: list[StoredCheckpoint], order: Order | None, ranked: list[StoredCheckpoint]
+) -> Iterator[str]:
+    if order and ranked:
+        yield f"* {ranked[0].path.name} is the best by {order.by}."
+    if latest := choosing.best_first(checkpoints, LATEST) if order else ranked:
         yield f"{'' if order else '* '}A resume would take {latest[0].path.name}."
         if older := choosing.fuller_than(latest[0], checkpoints):
             needed = ", ".join(sorted(older[1]))
