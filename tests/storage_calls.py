@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from lowmem_ckpt import storage
-from lowmem_ckpt.storage.interface import Source, Status
+from lowmem_ckpt.storage.interface import Source
 
 # These leave the disk as it is.
-LOOKS = ("list", "status", "open", "read", "resolve", "read_link", "can_write")
+LOOKS = ("list", "status", "open", "read", "resolve", "read_link", "can_write", "is_like_a_disk")
 _open = open
 
 
@@ -24,20 +24,6 @@ class Call:
     name: str
     path: Path
     target: Path | None = None
-
-
-class BytesSource(Source):
-    def __init__(self, data, path="in memory"):
-        super().__init__(Path(path), Status("file", len(data)))
-        self._data = data
-
-    def read_into(self, views, offset, size):
-        data = self._data[offset : offset + size]
-        rest = data
-        for view in views:
-            part, rest = rest[: len(view)], rest[len(view) :]
-            view[: len(part)] = part
-        return len(data)
 
 
 class _Storage:

@@ -17,9 +17,10 @@ from lowmem_ckpt import storage
 from lowmem_ckpt.dropin import ranks
 from lowmem_ckpt.errors import CheckpointError, damaged
 from lowmem_ckpt.formats.tensor_file import TensorFile
+from lowmem_ckpt.store.checkpoint import RECORD_NAME
 from lowmem_ckpt.streaming.options import StreamOptions
 
-FILE_NAME = "RESUME.pt"
+FILE_NAME = RECORD_NAME
 VERSION = 1
 
 # The phases of an epoch.

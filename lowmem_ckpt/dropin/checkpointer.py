@@ -27,7 +27,8 @@ from lowmem_ckpt.dropin.resume import (
 )
 from lowmem_ckpt.dropin.save import BaseWeights, Save, SaveOptions, is_streamed
 from lowmem_ckpt.formats.writing import FORMATS
-from lowmem_ckpt.store import health, publishing, retention
+from lowmem_ckpt.store import clock, health, publishing, retention
+from lowmem_ckpt.store.checkpoint import StoredCheckpoint
 from lowmem_ckpt.store.damage import DamageLog
 from lowmem_ckpt.store.retention import Order, rank
 from lowmem_ckpt.streaming.options import (
@@ -94,6 +95,8 @@ class Checkpointer(checkpoints.Checkpointer):
     _held_saves: list[Save] | None = None
     # The call of `recover_if_possible`, on its way through methods that subclasses override.
     _resume: Resume | None = None
+    # What `delete_checkpoints` has found. All of its keys have to rank the same checkpoints.
+    _to_rank: list[StoredCheckpoint] | None = None
 
     def __init__(
         self,
@@ -156,8 +159,15 @@ class Checkpointer(checkpoints.Checkpointer):
         self._check_options()
         recoverables = list(map(self._describe, self.recoverables))
         save = Save(recoverables, self._save_options, self._stream_options)
+        root, given = Path(self.checkpoints_dir), {"end-of-epoch": end_of_epoch, **dict(meta)}
+
+        def make_meta() -> dict[str, Any]:
+            if "unixtime" in given:
+                return given
+            return {"unixtime": clock.date_for(root, self._loader().needs()), **given}
+
         try:
-            save.run(Path(self.checkpoints_dir), name, meta, end_of_epoch)
+            save.run(root, name, make_meta)
             if checkpoint := save.checkpoint:
                 kind = "end-of-epoch" if end_of_epoch else "intra-epoch"
                 message = "Saved an %s checkpoint in %s"
@@ -241,10 +251,14 @@ class Checkpointer(checkpoints.Checkpointer):
         def choose() -> None:
             if not if_main_process():
                 return
-            rankings = [self.find_checkpoints(ckpt_predicate=ckpt_predicate, **q) for q in queries]
+            scanned = loader.scan(Path(self.checkpoints_dir))
+            with cleanup.setting(self, "_to_rank", scanned):
+                rankings = [
+                    self.find_checkpoints(ckpt_predicate=ckpt_predicate, **q) for q in queries
+                ]
             rules = [retention.Rule("", found, num_to_keep, is_complete) for found in rankings]
             if doomed := retention.spare_link_targets(retention.decide(rules).doomed):
-                health.record_torn(loader.scan(Path(self.checkpoints_dir)))
+                health.record_torn(scanned)
             paths = [checkpoint.path for checkpoint in doomed]
             interrupts.report_if_interrupted(functools.partial(_describe_deleted, paths))
             # Keys and predicates have run now, on this thread. Only the deleting waits.
@@ -268,7 +282,7 @@ class Checkpointer(checkpoints.Checkpointer):
         self._wait_unless_held()
         whole = []
         scanner = self._resume if self._resume and not self._resume.chosen else self._loader()
-        for folder in scanner.scan(Path(self.checkpoints_dir)):
+        for folder in self._to_rank or scanner.scan(Path(self.checkpoints_dir)):
             if not folder.damage:
                 whole.append(as_checkpoint(folder))
             elif folder.path not in self._reported_damage:

@@ -21,7 +21,7 @@ from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.formats.dcp.dtensors import dtensor_class, has_pickled_shards
 from lowmem_ckpt.formats.dcp.index import FlatState, holds_dtensor
 from lowmem_ckpt.state.sharded import is_sharded
-from lowmem_ckpt.store import checkpoint, manifest, publishing
+from lowmem_ckpt.store import checkpoint, claims, manifest, publishing
 from lowmem_ckpt.streaming.options import StreamOptions
 
 _WHY_NOT = {
@@ -110,12 +110,14 @@ def leads_another_node() -> bool:
     return get_local_rank() == 0 and not if_main_process()
 
 
-def stage_if_apart(root: Path, staged_name: str) -> publishing.Staged | None:
-    """Stage under the main process's name, unless that folder can be seen from here."""
-    if leads_another_node() and not storage.is_folder(root / staged_name):
+def stage_if_apart(root: Path, staged_name: str, token: str) -> publishing.Staged | None:
+    """Stage under the main process's token, unless its save can be seen from here."""
+    if not leads_another_node() or claims.is_visible(root, token):
+        return None
+    if not (staged_name.startswith(".") and storage.is_folder(root / staged_name)):
         # Otherwise the disk is shared after all, if only with some nodes.
         with contextlib.suppress(FileExistsError):
-            return publishing.Staged(root, token=publishing.token_of(staged_name))
+            return publishing.Staged(root, token=token)
     return None
 
 

@@ -42,8 +42,8 @@ from lowmem_ckpt.errors import (
     damaged,
     replaced,
 )
-from lowmem_ckpt.store import health
-from lowmem_ckpt.store.checkpoint import SUFFIX, Entry, StoredCheckpoint
+from lowmem_ckpt.store import arrival, health
+from lowmem_ckpt.store.checkpoint import STALE, SUFFIX, Entry, StoredCheckpoint, is_stale
 from lowmem_ckpt.store.damage import DamageLog
 from lowmem_ckpt.streaming.options import StreamOptions
 
@@ -192,6 +192,9 @@ class Loader:
 
     def scan(self, root: Path, ignores_others: bool = False) -> list[StoredCheckpoint]:
         """With `ignores_others`, damage to the files of other recoverables does not count."""
+        return health.scan(root, self.needs(ignores_others), self.damage_log)
+
+    def needs(self, ignores_others: bool = False) -> health.Needs:
         recoverables = self.recoverables
         required = [r.name for r in recoverables if not (r.is_optional or self.allow_partial_load)]
         never_empty = [
@@ -199,14 +202,13 @@ class Loader:
             for r in recoverables
             if is_torch_recovery(r.load_hook) or is_speechbrains(r.load_hook)
         ]
-        needs = health.Needs(required, never_empty, self.names if ignores_others else None)
-        return health.scan(root, needs, self.damage_log)
+        return health.Needs(required, never_empty, self.names if ignores_others else None)
 
     def read(self, checkpoint: Checkpoint) -> StoredCheckpoint:
         try:
             return StoredCheckpoint(Path(checkpoint.path), self.damage_log)
         except (FileNotFoundError, NotADirectoryError):
-            # A `Checkpoint` can be put together by hand.
+            # It has gone, or the `Checkpoint` was put together by hand.
             return StoredCheckpoint(Path(checkpoint.path), names=())
 
     def load(self, checkpoint: Checkpoint, stored: StoredCheckpoint) -> None:
@@ -214,6 +216,10 @@ class Loader:
         try:
             stored.require_known_format()
             stored.check_meta(self.options.verify)
+            for name, cause in arrival.awaited(stored).items():
+                if health.owner_of(name) in (None, *self.names) or not stored.files:
+                    stored.may_recover = True
+                    raise damaged(stored.path / name, cause)
             requests = self._requests(checkpoint, stored)
             plan = LoadPlan(requests, self.options, self.verify_first)
             with cleanup.always(functools.partial(self._note_changes, plan)):
@@ -223,6 +229,20 @@ class Loader:
             if error.damage and error.damage.is_certain:
                 stored.record(error.damage)
             raise
+        except OSError as error:
+            place = (
+                Path(os.fsdecode(error.filename))
+                if isinstance(error.filename, str | Path)
+                else None
+            )
+            if not (
+                is_stale(error)
+                and place
+                and place.parent == stored.path
+                and place.name in stored.names
+            ):
+                raise
+            raise _vanished(stored, place) from None
         if self.options.verify:
             stored.record_passed([Path(request.entry.path).name for request in requests])
 
@@ -258,6 +278,8 @@ class Loader:
             return True
         if path is not None and not storage.exists(folder):
             raise replaced(folder)
+        if path is not None and file_name in stored.names and not storage.is_link(path):
+            raise _vanished(stored, path)
         if self.allow_partial_load:
             return False
         missing = f'{folder} has no {file_name} for "{r.name}"'
@@ -269,8 +291,16 @@ class Loader:
                 raise damaged(folder / file_name, found.damage[file_name])
         raise CheckpointError(
             f"{missing}. To load without it, name the others in `only=`, add it with "
-            "`optional_load=True`, or set `allow_partial_load=True`."
+            "`optional_load=True`, or set `allow_partial_load=True`. If a copy of the checkpoint "
+            "was cut off, finish it, or pass over this checkpoint by moving its folder away."
         )
+
+
+def _vanished(stored: StoredCheckpoint, path: Path) -> CheckpointError:
+    if not storage.exists(stored.path):
+        return replaced(stored.path)
+    stored.may_recover = True
+    return damaged(path, STALE, is_certain=False)
 
 
 class _Changing(Protocol):

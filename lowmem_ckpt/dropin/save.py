@@ -5,7 +5,6 @@ import functools
 import logging
 import os
 import queue
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,7 +29,7 @@ from lowmem_ckpt.formats.dcp.dtensors import local_tensor
 from lowmem_ckpt.formats.writing import Prepared, prepare
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.sharded import is_sharded
-from lowmem_ckpt.store import checkpoint, linking, manifest, publishing
+from lowmem_ckpt.store import checkpoint, claims, linking, manifest, publishing
 from lowmem_ckpt.store import meta as meta_file
 from lowmem_ckpt.store.checkpoint import REST_SUFFIX
 from lowmem_ckpt.streaming.options import StreamOptions
@@ -189,9 +188,7 @@ class Save:
         # What will be deleted once this is published.
         self.supersedes: set[Path] = set()
 
-    def run(
-        self, root: Path, name: str | None, meta: Mapping[str, Any], end_of_epoch: bool
-    ) -> None:
+    def run(self, root: Path, name: str | None, make_meta: Callable[[], Mapping[str, Any]]) -> None:
         """All ranks call this. If it raises on one, it raises on all, and nothing has changed.
 
         In the background it returns early, and publishes nothing before `release`.
@@ -205,8 +202,9 @@ class Save:
         with cleanup.always(self._end_unless_in_background):
             # Before anything is staged, or the note of a failure would be cleared unread.
             together(background.wait)
-            folder = Path(together(lambda: self._begin(root, name, meta, end_of_epoch)))
-            folder = self._find_folder(root, folder)
+            begun = together(lambda: self._begin(root, name, make_meta))
+            self._token, _, of_main = begun.partition(" ")
+            folder = self._find_folder(root, Path(of_main))
             objects = [recoverable.obj for recoverable in self._recoverables]
             with progress_bar("Saving checkpoint", lambda: _estimate_bytes(objects)) as count:
                 stream = dataclasses.replace(self._stream, on_progress=count)
@@ -257,13 +255,11 @@ class Save:
         self._releases.put(None)
 
     def _begin(
-        self, root: Path, name: str | None, meta: Mapping[str, Any], end_of_epoch: bool
+        self, root: Path, name: str | None, make_meta: Callable[[], Mapping[str, Any]]
     ) -> str | None:
         if not if_main_process():
             return None
-        content = meta_file.encode(
-            {"unixtime": time.time(), "end-of-epoch": end_of_epoch, **dict(meta)}
-        )
+        content = meta_file.encode(make_meta())
         try:
             self._meta = meta_file.decode(content)
         except meta_file.UnreadableMetaError as error:
@@ -275,8 +271,10 @@ class Save:
     @uninterrupted
     def _stage(self, root: Path, name: str | None, content: bytes) -> str:
         self._staged = publishing.Staged(root, name)
-        storage.write(self._staged.folder / meta_file.FILE_NAME, content)
-        return str(self._staged.folder)
+        self._staged.write_meta(content)
+        # A mount of a bucket cannot link, and to compare would be to download.
+        self._links &= not self._staged.is_in_place
+        return f"{self._staged.token} {self._staged.folder}"
 
     def _find_folder(self, root: Path, of_main: Path) -> Path:
         """Return where this rank writes. A node that cannot see `of_main` stages its own."""
@@ -285,7 +283,7 @@ class Save:
         def stage() -> str | None:
             if self._staged:
                 return None
-            self._staged = distributed.stage_if_apart(root, of_main.name)
+            self._staged = distributed.stage_if_apart(root, of_main.name, self._token)
             return "apart" if self._staged else None
 
         if not ranks.can_talk():
@@ -293,7 +291,14 @@ class Save:
         self._has_own_disks = any(ranks.from_each(stage))
         if self._has_own_disks and self._options.background:
             raise ValueError(distributed.NO_BACKGROUND)
-        return root / of_main.name if storage.is_folder(root / of_main.name) else of_main
+        if storage.is_folder(hidden := claims.hidden_folder(root, self._token)):
+            return hidden
+        if not claims.is_visible(root, self._token):
+            return of_main
+        # An empty folder may exist only in the memory of the main process's mount.
+        shared = root / of_main.name
+        storage.make_folders(shared)
+        return shared
 
     def _write_shards(self, recoverable: Recoverable, folder: Path, stream: StreamOptions) -> None:
         distributed.require_shared_save(recoverable.name, self._has_own_disks)
@@ -393,7 +398,8 @@ class Save:
             for path in [*self._synced, *filter(linking.link_written, self._from_hooks)]:
                 self._notes.setdefault(path, {})["link_inode"] = storage.at(path).status(path).inode
         names = list(storage.listing(self._staged.folder))
-        path = self._staged.publish(self._synced, self._notes, keep_replaced=self._has_own_disks)
+        self._staged.write_manifest(self._synced, self._notes)
+        path = self._staged.publish(keep_replaced=self._has_own_disks)
         self._published.append(path)
         if if_main_process():
             self._describe(path, names)
@@ -410,7 +416,9 @@ class Save:
             work = functools.partial(self._finish, ranks.are_several())
         else:
             # A rank that lists too early would load another checkpoint than the main process.
-            work = functools.partial(publishing.follow, folder, self._stop_if_abandoned)
+            work = functools.partial(
+                publishing.follow, folder, self._token, self._stop_if_abandoned
+            )
         self._job = background.Job(work, self.release)
         self._job.start()
 

@@ -26,7 +26,7 @@ from lowmem_ckpt.storage.interface import Sink, Source
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Produced, Segment
 from lowmem_ckpt.streaming.stored import Record, StoredTensor, contiguous_stride, span
-from lowmem_ckpt.streaming.writer import combined_crc, write_segments
+from lowmem_ckpt.streaming.writer import checksum_segments, combined_crc, write_segments
 
 KEY = "lowmem_ckpt.state"
 
@@ -418,10 +418,16 @@ class _File:
         )
 
     def write(self, sink: Sink, options: StreamOptions) -> Written:
-        write_segments(sink, self._data, options, self._header_size)
+        # The header holds the checksums. To write it first takes a second pass over the data.
+        if options.in_order:
+            checksum_segments(self._data, options)
+        else:
+            write_segments(sink, self._data, options, self._header_size)
         seal = safetensors_header.seal([segment.crc for segment in self._data], self._rest)
         start = LENGTH.pack(self._header_size - LENGTH.size) + seal
         sink.write([memoryview(start), memoryview(self._rest)], 0)
+        if options.in_order:
+            write_segments(sink, self._data, options, self._header_size)
         crc = zlib_ng.crc32(self._rest, zlib_ng.crc32(start))
         return Written(
             self._size,

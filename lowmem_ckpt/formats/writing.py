@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from lowmem_ckpt import storage
 from lowmem_ckpt.errors import AnyPath, UnwritableError
 from lowmem_ckpt.formats import safetensors_file, torch_writer
 from lowmem_ckpt.formats.drafts import Draft, Layout, Written
-from lowmem_ckpt.storage.interface import Source
+from lowmem_ckpt.storage.interface import Sink, Source
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Memory, segment_of, size_of
 from lowmem_ckpt.streaming.writer import Comparer, DiffersError, Shared, take_snapshot
@@ -74,11 +76,14 @@ class Prepared:
     def write(self, path: AnyPath, options: StreamOptions) -> Written:
         """Write and sync. A snapshot is freed, even by a write that fails."""
         try:
-            layout = self._layout()
-            with storage.creating(path) as sink:
-                written = layout.write(sink, options)
-                sink.sync()
-            return written
+            # Before the file is made, since this may raise. A layout can be written only once.
+            layouts = [self._layout()]
+
+            def fill(sink: Sink, in_order: bool) -> Written:
+                layout = layouts.pop() if layouts else self._layout()
+                return layout.write(sink, replace(options, in_order=in_order))
+
+            return storage.write_file(Path(path), fill)
         finally:
             if self._copies is not None:
                 self._unspent().contents.clear()

@@ -7,16 +7,21 @@ import contextlib
 import errno
 import secrets
 import tempfile
-from collections.abc import Container, Iterable, Iterator
+import time
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from lowmem_ckpt import cleanup
 from lowmem_ckpt.errors import AnyPath
-from lowmem_ckpt.storage.interface import Listed, Sink, Source, Status, Storage
+from lowmem_ckpt.storage.interface import Listed, Sink, Source, Status, Storage, is_unsupported
 from lowmem_ckpt.storage.local import LocalStorage
 from lowmem_ckpt.threads import closing_surely, uninterrupted
 
+T = TypeVar("T")
+
 _LOCAL = LocalStorage()
+_WRITE_ATTEMPTS = 30
 
 
 def at(path: AnyPath) -> Storage:
@@ -95,20 +100,56 @@ def creating(path: AnyPath) -> contextlib.AbstractContextManager[Sink]:
     return closing_surely(lambda: at(path).create(path))
 
 
-def write(path: AnyPath, data: bytes | memoryview, sync: bool = False) -> None:
-    uninterrupted(write_blocks)(path, [data], sync)
+def write_file(path: Path, fill: Callable[[Sink, bool], T], sync: bool = True) -> T:
+    """Make a file with `fill`, which learns whether to write in order, and may be called again."""
+    in_order = not at(path).is_like_a_disk(path.parent)
+    for attempt in range(_WRITE_ATTEMPTS):
+        try:
+            with creating(path) as sink:
+                result = fill(sink, in_order)
+                if sync:
+                    sink.sync()
+            break
+        except OSError as error:
+            needs_order = not in_order and (error.errno == errno.ESPIPE or is_unsupported(error))
+            # `rclone mount` ends a file when any process closes it, as each new child does.
+            was_ended = error.errno == errno.EBADF
+            if not (needs_order or was_ended) or attempt == _WRITE_ATTEMPTS - 1:
+                raise
+        discard(path)
+        in_order = True
+        time.sleep(attempt / 10)
+    return result
+
+
+@uninterrupted
+def write(path: Path, data: bytes | memoryview, sync: bool = False) -> None:
+    write_file(path, lambda sink, _: _write_all(sink, [data]), sync)
 
 
 def write_blocks(
     path: AnyPath, blocks: Iterable[bytes | bytearray | memoryview], sync: bool = False
 ) -> None:
     with creating(path) as sink:
-        offset = 0
-        for block in blocks:
-            sink.write([memoryview(block)], offset)
-            offset += len(block)
+        _write_all(sink, blocks)
         if sync:
             sink.sync()
+
+
+def _write_all(sink: Sink, blocks: Iterable[bytes | bytearray | memoryview]) -> None:
+    offset = 0
+    for block in blocks:
+        sink.write([memoryview(block)], offset)
+        offset += len(block)
+
+
+@contextlib.contextmanager
+def if_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not is_unsupported(error):
+            raise
 
 
 @uninterrupted
@@ -117,9 +158,26 @@ def replace(path: Path, data: bytes, sync: bool = False, draft_id: str = "new") 
     draft = path.with_name(f".{path.name}.{draft_id}")
     with cleanup.on_failure(lambda: discard(draft)):
         write(draft, data, sync=sync)
-        at(path).rename(draft, path, replaces_file=True)
+        move(draft, path)
     if sync:
         sync_folder(path.parent)
+
+
+def move(path: Path, target: Path) -> None:
+    """Rename, in the place of any file, or else copy and delete.
+
+    The mounts that cannot rename show a new file only once it is closed, and so whole.
+    """
+    with if_supported():
+        return at(path).rename(path, target, replaces_file=True)
+    # Some refuse only to replace, and some refuse to overwrite.
+    if is_file(target):
+        delete_file(target)
+        with if_supported():
+            return rename(path, target)
+    with cleanup.on_failure(lambda: discard(target)):
+        copy(path, target, sync=True)
+    discard(path)
 
 
 def copy(path: Path, target: Path, sync: bool = False) -> None:
@@ -128,10 +186,30 @@ def copy(path: Path, target: Path, sync: bool = False) -> None:
         make_folders(target)
         for name in listing(path):
             copy(path / name, target / name, sync)
-            at(target).set_mode(target / name, at(path).status(path / name).mode)
+            with if_supported():
+                at(target).set_mode(target / name, at(path).status(path / name).mode)
     else:
         with open_source(path) as source:
-            write_blocks(target, source.blocks(), sync)
+            write_file(target, lambda sink, _: _write_all(sink, source.blocks()), sync)
+
+
+def duplicate(path: Path, target: Path) -> None:
+    """Make a synced copy, with hard links where that is possible. A link stays a link."""
+    place = at(path)
+    if is_link(path):
+        place.symlink(place.read_link(path), target)
+    elif is_folder(path):
+        make_folders(target)
+        for name in listing(path):
+            duplicate(path / name, target / name)
+        sync_folder(target)
+    else:
+        try:
+            place.hard_link(path, target)
+        except FileExistsError:
+            raise  # It may be this very file, which a copy would empty.
+        except OSError:  # Mounts refuse this with all kinds of errors.
+            copy(path, target, sync=True)
 
 
 def rename(path: AnyPath, target: AnyPath) -> None:
@@ -167,7 +245,8 @@ def discard(path: Path) -> None:
 
 
 def sync_folder(folder: AnyPath) -> None:
-    at(folder).sync(folder, is_folder=True)
+    with if_supported():
+        at(folder).sync(folder, is_folder=True)
 
 
 def sync_tree(folder: Path, already_synced: Container[Path] = ()) -> None:

@@ -13,7 +13,9 @@ S = TypeVar("S", bound="Source")
 
 # One read tells a file's format, and gives all of a small file.
 START_SIZE = 4096
-_BLOCK = 1024 * 1024
+BLOCK = 1024 * 1024
+# How file systems say that they cannot do something at all.
+_UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.EPERM)
 
 
 class Status(NamedTuple):
@@ -69,12 +71,25 @@ class Source(abc.ABC):
 
     def blocks(self, start: int = 0, end: int | None = None) -> Iterator[bytearray]:
         end = self.size if end is None else end
-        return (self.read(at, min(_BLOCK, end - at)) for at in range(start, end, _BLOCK))
+        return (self.read(at, min(BLOCK, end - at)) for at in range(start, end, BLOCK))
 
     def _read(self, offset: int, size: int) -> bytearray:
         data = bytearray(max(0, min(size, self.size - offset)))
         count = self.read_into([memoryview(data)], offset, len(data))
         return data if count == len(data) else data[:count]
+
+
+class BytesSource(Source):
+    def __init__(self, data: bytes, path: AnyPath = "", status: Status | None = None) -> None:
+        super().__init__(path, status or Status("file", len(data)))
+        self._data = data
+
+    def read_into(self, views: Sequence[memoryview], offset: int, size: int) -> int:
+        rest = wanted = memoryview(self._data)[offset : offset + size]
+        for view in views:
+            part, rest = rest[: len(view)], rest[len(view) :]
+            view[: len(part)] = part
+        return len(wanted)
 
 
 class Sink(abc.ABC):
@@ -155,6 +170,10 @@ class Storage(abc.ABC):
 
     # These are optional.
 
+    def is_like_a_disk(self, path: AnyPath) -> bool:
+        """Whether a folder is renamed in one step, and a file can be written in any order."""
+        return False
+
     def rename(self, path: AnyPath, target: AnyPath, replaces_file: bool = False) -> None:
         """In one step. A folder does not replace another that has files in it."""
         _unsupported(path)
@@ -177,6 +196,11 @@ class Storage(abc.ABC):
     def open_lock(self, path: AnyPath, is_new: bool) -> LockFile:
         """With `is_new`, make the file, and raise `FileExistsError` if it is there."""
         _unsupported(path)
+
+
+def is_unsupported(error: OSError) -> bool:
+    # A union of disks answers a rename from one to another with EXDEV.
+    return error.errno in (*_UNSUPPORTED, errno.EXDEV)
 
 
 def _unsupported(path: AnyPath) -> NoReturn:

@@ -3,22 +3,34 @@
 import contextlib
 import ctypes
 import errno
+import io
 import os
 import stat
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from lowmem_ckpt.errors import AnyPath
-from lowmem_ckpt.storage.interface import Listed, LockFile, Sink, Source, Status, Storage
+from lowmem_ckpt.errors import AnyPath, replaced
+from lowmem_ckpt.storage import descriptors, mounts
+from lowmem_ckpt.storage.interface import (
+    Listed,
+    LockFile,
+    Sink,
+    Source,
+    Status,
+    Storage,
+    is_unsupported,
+)
 from lowmem_ckpt.threads import uninterrupted
 
 _KINDS: dict[int, Any] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 _BINARY = getattr(os, "O_BINARY", 0)
 # The system's limit for one call.
 _MAX_VIEWS = 1024
+_BLOCKED_RENAME_SECONDS = 30
 _START_WRITEBACK = 2  # SYNC_FILE_RANGE_WRITE
 _sync_file_range = None
 if sys.platform == "linux" and (
@@ -59,10 +71,6 @@ class LocalStorage(Storage):
         descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
         try:
             sync_descriptor(descriptor)
-        except OSError as error:
-            # Not every file system has a way to sync a folder.
-            if not (is_folder and error.errno in (errno.EINVAL, errno.ENOTSUP)):
-                raise
         finally:
             os.close(descriptor)
 
@@ -73,7 +81,18 @@ class LocalStorage(Storage):
         return os.access(path, os.W_OK)
 
     def rename(self, path: AnyPath, target: AnyPath, replaces_file: bool = False) -> None:
-        (os.replace if replaces_file else os.rename)(path, target)
+        deadline, pause = time.monotonic() + _BLOCKED_RENAME_SECONDS, 0.01
+        while True:
+            try:
+                return (os.replace if replaces_file else os.rename)(path, target)
+            except PermissionError:
+                # Windows refuses while a reader, or a virus scanner, has one of the files open.
+                if sys.platform != "win32" or time.monotonic() > deadline:
+                    raise
+            time.sleep(pause := min(2 * pause, 1))
+
+    def is_like_a_disk(self, path: AnyPath) -> bool:
+        return mounts.is_like_a_disk(os.stat(path).st_dev)
 
     def hard_link(self, path: AnyPath, new_name: AnyPath) -> None:
         os.link(path, new_name)
@@ -95,40 +114,56 @@ class LocalStorage(Storage):
 
 
 class _LocalSource(Source):
-    """A checkpoint that is deleted during a load stays readable through this."""
+    """A checkpoint that is deleted during a load stays readable through this.
+
+    That is so unless too many files are open. Then this one is opened anew for each read.
+    """
 
     def __init__(self, path: AnyPath) -> None:
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
-        self._descriptor = self._file.fileno()
         self._seek_lock = threading.Lock()
-        super().__init__(path, _status(os.fstat(self._descriptor)))
+        self._is_closed = False
+        super().__init__(path, _status(os.fstat(self._file.fileno())))
+        if not descriptors.keep_open(self._file):
+            self._file.close()
 
     def close(self) -> None:
-        self._file.close()
+        self._is_closed = True
+        descriptors.close(self._file)
 
     def read_into(self, views: Sequence[memoryview], offset: int, size: int) -> int:
+        if self._is_closed or not self._file.closed:
+            return self._fill(self._file, views, offset, size)
+        with open(self.path, "rb", buffering=0) as file:
+            # A new name for it changes neither of these.
+            now, then = _status(os.fstat(file.fileno())), self.status
+            if (now.inode, now.size, now.mtime_ns) != (then.inode, then.size, then.mtime_ns):
+                raise replaced(self.path)
+            return self._fill(file, views, offset, size)
+
+    def prefetch(self, offset: int, size: int) -> None:
+        if hasattr(os, "posix_fadvise") and not self._file.closed:
+            try:  # noqa: SIM105 (this runs once per tensor, and suppress() is slow)
+                os.posix_fadvise(self._file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
+            except OSError:
+                pass
+
+    def _fill(self, file: io.FileIO, views: Sequence[memoryview], offset: int, size: int) -> int:
         done = 0
         # Network file systems may return less than was asked for.
-        while done < size and (count := self._read_once(views, offset + done)):
+        while done < size and (count := self._read_once(file, views, offset + done)):
             done += count
             if done < size:
                 views = _skip(views, count)
         return done
 
-    def prefetch(self, offset: int, size: int) -> None:
-        if hasattr(os, "posix_fadvise"):
-            try:  # noqa: SIM105 (this runs once per tensor, and suppress() is slow)
-                os.posix_fadvise(self._descriptor, offset, size, os.POSIX_FADV_WILLNEED)
-            except OSError:
-                pass
-
-    def _read_once(self, views: Sequence[memoryview], offset: int) -> int:
+    def _read_once(self, file: io.FileIO, views: Sequence[memoryview], offset: int) -> int:
         try:
             if hasattr(os, "preadv"):
-                return os.preadv(self._descriptor, views, offset)
+                return os.preadv(file.fileno(), views, offset)
             with self._seek_lock:
-                self._file.seek(offset)
-                return self._file.readinto(next(view for view in views if view)) or 0
+                file.seek(offset)
+                return file.readinto(next(view for view in views if view)) or 0
         except OSError as error:
             error.filename = str(self.path)
             raise
@@ -137,17 +172,20 @@ class _LocalSource(Source):
 class _LocalSink(Sink):
     def __init__(self, path: AnyPath) -> None:
         self._path = path
-        # Its mode is left to the user's umask.
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | _BINARY, 0o666)
-        self._direct: int | None = None
+        self._file = descriptors.Writable(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | _BINARY)
+        self._descriptor = self._file.number
+        self._direct: descriptors.Writable | None = None
         self._seek_lock = threading.Lock()
+        # How much has been written to a file that takes no position.
+        self._appended = 0
 
     def close(self) -> None:
-        try:
-            if self._direct is not None:
-                os.close(self._direct)
-        finally:
-            os.close(self._descriptor)
+        with self._naming_file():
+            try:
+                if self._direct is not None:
+                    self._direct.close()
+            finally:
+                self._file.close()
 
     def bypass_cache(self, size: int) -> bool:
         # Filling the page cache can take longer than a disk does, and counts against a job's
@@ -159,7 +197,7 @@ class _LocalSink(Sink):
             return False
         with self._naming_file():
             try:
-                self._direct = os.open(self._path, os.O_WRONLY | os.O_DIRECT)
+                self._direct = descriptors.Writable(self._path, os.O_WRONLY | os.O_DIRECT)
                 # Writes that extend a file have to take turns.
                 os.posix_fallocate(self._descriptor, 0, size)
             except OSError as error:
@@ -171,7 +209,7 @@ class _LocalSink(Sink):
         assert self._direct is not None
         with self._naming_file():
             try:
-                return os.pwritev(self._direct, [view], offset) == len(view)
+                return os.pwritev(self._direct.number, [view], offset) == len(view)
             except OSError as error:
                 # The system refuses what is not aligned, like the end, and may refuse memory that
                 # a GPU's driver has mapped.
@@ -206,7 +244,13 @@ class _LocalSink(Sink):
 
     def _write_once(self, views: Sequence[memoryview], offset: int) -> int:
         if hasattr(os, "pwritev"):
-            return os.pwritev(self._descriptor, views, offset)
+            try:
+                return os.pwritev(self._descriptor, views, offset)
+            except OSError as error:
+                if error.errno != errno.ESPIPE or offset != self._appended:
+                    raise
+            self._appended += (count := os.writev(self._descriptor, views))
+            return count
         with self._seek_lock:
             os.lseek(self._descriptor, offset, os.SEEK_SET)
             return os.write(self._descriptor, next(view for view in views if view))
@@ -249,16 +293,12 @@ def sync_descriptor(descriptor: int) -> None:
         with contextlib.suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return
-    os.fsync(descriptor)
-
-
-def ask_kernel(path: str) -> bytes:
-    """Read a file of `/proc` or `/sys`. Return nothing where there is none."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(4096)
-    except OSError:
-        return b""
+        os.fsync(descriptor)
+    except OSError as error:
+        # Not every file system has a way to sync a folder, or even a file.
+        if not is_unsupported(error):
+            raise
 
 
 def _status(found: os.stat_result) -> Status:

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import errno
 import logging
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,6 +27,15 @@ PREFIX = "CKPT"
 SUFFIX = ".ckpt"
 # Beside `<name>.ckpt`, for what `frozen="skip"` keeps of an adapted model besides its adapters.
 REST_SUFFIX = ".rest"
+# What `Brain` adds, to resume exactly.
+RECORD_NAME = "RESUME.pt"
+# The name of a checkpoint that was given none.
+STAMPED = re.compile(rf"{PREFIX}\+(\d{{4}}-\d\d-\d\d\+\d\d-\d\d-\d\d)\+(\d+)")
+
+STALE = (
+    "it is listed but is not there, so another machine has deleted it and this mount's cache is "
+    "stale (try again when that has expired)"
+)
 
 
 class StoredCheckpoint:
@@ -48,6 +59,10 @@ class StoredCheckpoint:
         self.damage: dict[str, str] = {}
         # What earlier readers have noted.
         self.recorded: dict[str, str] = {}
+        # Its damage may pass by itself, so it is not noted, and no reason to delete it.
+        self.may_recover = False
+        # What has kept it from being read.
+        self.error: OSError | None = None
         self._log = log or damage.DamageLog()
         self._meta_status: Status | None = None
         self._meta_change = Change.NONE
@@ -61,12 +76,18 @@ class StoredCheckpoint:
         # The meta first. If a save replaces the folder after that, `is_same_save` tells.
         with storage.open_source(f"{self.path}/{meta.FILE_NAME}") as source:
             self._meta_status = source.status
+            data = bytes(source.read(0, source.size))
+            self._read_manifest()
+            info = self.described.get(meta.FILE_NAME)
+            self._meta_change = manifest.compare(source, info)
             try:
-                self.meta = meta.decode(bytes(source.read(0, source.size)))
+                self.meta = meta.decode(data)
+                # What is left may well parse, with a wrong number at its end.
+                if meta.is_cut(data, manifest.could_be_start(source, info) if info else None):
+                    self.meta = {}
+                    raise meta.UnreadableMetaError(meta.CUT)
             except meta.UnreadableMetaError as error:
                 self.damage[meta.FILE_NAME] = str(error)
-            self._read_manifest()
-            self._meta_change = manifest.compare(source, self.described.get(meta.FILE_NAME))
         self.recorded = self._log.read(self.path, damage.FILE_NAME in self.names)
 
     def _read_manifest(self) -> None:
@@ -82,6 +103,10 @@ class StoredCheckpoint:
 
     def entry(self, name: str) -> "Entry":
         return Entry(self, self.files[name])
+
+    def note_error(self, error: OSError, name: str) -> None:
+        self.error, self.may_recover = error, True
+        self.damage[name] = STALE if is_stale(error) else f"it cannot be read ({error.strerror})"
 
     def unixtime_now(self) -> float | None:
         """The time of the save that has this name now. None if there is none."""
@@ -119,7 +144,11 @@ class StoredCheckpoint:
         self.require_same_save()
         if change.value:
             raise damaged(path, change.value)
-        logger.warning("%s was edited or replaced after it was saved. It is loaded as it is.", path)
+        logger.warning(
+            "%s was edited or replaced after it was saved. It is loaded as it is. If nobody has "
+            "edited it, a copy has damaged it.",
+            path,
+        )
 
     def record(self, found: Damage) -> None:
         """Note damage to one of its files, so that a resume skips it and `list` shows it."""
@@ -129,7 +158,7 @@ class StoredCheckpoint:
     def record_all(self, causes: Mapping[str, str]) -> None:
         self.damage.update(causes)
         new = {name: cause for name, cause in causes.items() if name not in self.recorded}
-        if new and meta.FILE_NAME in self.names and self.is_same_save():
+        if new and meta.FILE_NAME in self.names and not self.may_recover and self.is_same_save():
             self._log.add(self.path, new)
             self.recorded.update(new)
 
@@ -256,6 +285,11 @@ class Entry:
         if is_ours or (is_saved and found.is_in_data):
             place = self._place / os.path.relpath(found.path, self.path)
             self.checkpoint.record(dataclasses.replace(found, path=place))
+
+
+def is_stale(error: OSError) -> bool:
+    """Whether this is what opening a name gives after it has gone."""
+    return error.errno in (errno.ENOENT, errno.ESTALE)
 
 
 def files_of(folder: Path, names: Iterable[str]) -> dict[str, Path]:

@@ -12,8 +12,8 @@ from lowmem_ckpt.errors import AnyPath, CheckpointError, DamagedCheckpointError
 from lowmem_ckpt.formats import safetensors_header, zip_reader
 from lowmem_ckpt.formats.kinds import Kind, kind_of
 from lowmem_ckpt.storage.interface import Source
-from lowmem_ckpt.store import manifest, meta
-from lowmem_ckpt.store.checkpoint import PREFIX, SUFFIX, StoredCheckpoint
+from lowmem_ckpt.store import arrival, manifest, meta
+from lowmem_ckpt.store.checkpoint import PREFIX, STAMPED, SUFFIX, StoredCheckpoint, is_stale
 from lowmem_ckpt.store.damage import DamageLog
 
 TORN = "it is missing though older checkpoints have it, so the save was probably cut off"
@@ -45,7 +45,8 @@ def scan(
         checkpoints = _read_all(root, log)
         _examine(checkpoints, needs)
         # Under a reused name, the files of one save may have met the manifest of another.
-        if all(checkpoint.is_same_save() for checkpoint in checkpoints if checkpoint.damage):
+        if all(c.is_same_save() for c in checkpoints if c.damage and not c.error):
+            _require_readable(checkpoints)
             return checkpoints
     raise _too_fast(root)
 
@@ -59,6 +60,8 @@ def scan_one(path: Path) -> StoredCheckpoint:
         with contextlib.suppress(OSError):
             neighbours = _read_all(absolute.parent, None, but=absolute.name)
     _examine([checkpoint, *neighbours], None)
+    if checkpoint.error:
+        raise checkpoint.error
     return checkpoint
 
 
@@ -95,19 +98,43 @@ def _read_all(root: Path, log: DamageLog | None, but: str = "") -> list[StoredCh
         }
 
     found: dict[tuple[str, int], StoredCheckpoint] = {}
+    retried: set[tuple[str, int]] = set()
     present = candidates()
     for _ in range(_ATTEMPTS):
         for key in present - found.keys():
             try:
                 found[key] = StoredCheckpoint(root / key[0], log)
-            except OSError:
-                if key in candidates():
-                    raise
+            except OSError as error:
+                if (is_stale(error) and key not in retried) or key not in candidates():
+                    retried.add(key)  # It may be in the middle of being deleted.
+                else:
+                    found[key] = StoredCheckpoint(root / key[0], names=())
+                    found[key].note_error(error, meta.FILE_NAME)
         # Only a folder that is still there was read in one piece.
         earlier, present = present, candidates()
         if earlier == present and present <= found.keys():
-            return [found[key] for key in sorted(present) if meta.FILE_NAME in found[key].names]
+            folders = (found[key] for key in sorted(present))
+            return [folder for folder in folders if meta.FILE_NAME in folder.names or folder.error]
     raise _too_fast(root)
+
+
+def _require_readable(checkpoints: list[StoredCheckpoint]) -> None:
+    """Raise the error of one that could not be read, if an older checkpoint would hide it."""
+    sound = [checkpoint for checkpoint in checkpoints if not checkpoint.damage]
+    for checkpoint in checkpoints:
+        error = checkpoint.error
+        if error and not (is_stale(error) or any(_is_later(other, checkpoint) for other in sound)):
+            raise error
+
+
+def _is_later(sound: StoredCheckpoint, unreadable: StoredCheckpoint) -> bool:
+    if unreadable.meta:
+        return sound.meta["unixtime"] > unreadable.meta["unixtime"]
+    one, other = (STAMPED.fullmatch(checkpoint.path.name) for checkpoint in (sound, unreadable))
+    if one and other:
+        return (one[1], int(one[2])) > (other[1], int(other[2]))
+    ours, theirs = storage.status(sound.path), storage.status(unreadable.path)
+    return bool(ours and theirs and ours.mtime_ns > theirs.mtime_ns)
 
 
 def _too_fast(root: Path) -> CheckpointError:
@@ -120,14 +147,21 @@ def _examine(checkpoints: list[StoredCheckpoint], known: Needs | None) -> None:
     needs = known or _guess_needs(checkpoints)
     in_older: set[str] = set()
     for checkpoint in checkpoints:
-        _examine_files(checkpoint, needs)
+        try:
+            _examine_files(checkpoint, needs)
+        except OSError as error:
+            checkpoint.note_error(error, meta.FILE_NAME)
+        if awaited := arrival.awaited(checkpoint):
+            checkpoint.may_recover = True
+            checkpoint.damage.update(awaited)
         if checkpoint.meta:
             # Plain SpeechBrain writes `CKPT.yaml` first, so a kill leaves it without other files.
             if not checkpoint.manifest:
                 for name in in_older.intersection(needs.required) - checkpoint.files.keys():
                     checkpoint.damage.setdefault(name + SUFFIX, TORN)
             in_older.update(checkpoint.files)
-        if needs.only is not None:
+        # A load that needs none of them would pass for a resume.
+        if needs.only is not None and (checkpoint.files or not checkpoint.may_recover):
             for name in list(checkpoint.damage):
                 if (owner := owner_of(name)) and owner not in needs.only:
                     del checkpoint.damage[name]

@@ -1,6 +1,5 @@
 """Files that a checkpoint shares with the one before it, as hard links."""
 
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,12 +9,10 @@ from lowmem_ckpt import storage
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.store import manifest
-from lowmem_ckpt.store.checkpoint import PREFIX, Entry
+from lowmem_ckpt.store.checkpoint import STAMPED, Entry
 
 T = TypeVar("T")
 
-# Plain SpeechBrain rewrites a checkpoint with any other name in place.
-_UNNAMED = re.compile(rf"{PREFIX}\+(\d{{4}}-\d\d-\d\d\+\d\d-\d\d-\d\d)\+(\d+)")
 # A hook's smaller files are the ones that people edit, and sharing them would save one block.
 _MIN_HOOK_FILE = 4096
 
@@ -66,7 +63,8 @@ def link_written(path: Path) -> bool:
 
 def _forerunner(path: Path) -> Path | None:
     root = path.parent.parent
-    found = filter(None, map(_UNNAMED.fullmatch, storage.listing(root)))
+    # Plain SpeechBrain rewrites a checkpoint with any other name in place.
+    found = filter(None, map(STAMPED.fullmatch, storage.listing(root)))
     for name in sorted(found, key=lambda name: (name[1], int(name[2])), reverse=True):
         candidate = root / name[0] / path.name
         is_linked = storage.is_link(candidate) or storage.is_link(candidate.parent)

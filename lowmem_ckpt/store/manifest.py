@@ -85,26 +85,35 @@ def write(
     folder: Path, known: Mapping[Path, FileInfo], notes: Mapping[Path, Mapping[str, Any]]
 ) -> None:
     """Describe all files below `folder`. Those that are not `known` are read."""
-    files = {}
+    # One that is known may be yet to come.
+    files = {path.relative_to(folder).as_posix(): info for path, info in known.items()}
+    # On a mount of a bucket, to set a file's time is to copy it.
+    sets_times = storage.at(folder).is_like_a_disk(folder)
     for path, listed in list(storage.walk(folder)):
         if path in known or (not listed.is_link and storage.is_file(path)):
-            info = (known.get(path) or _describe(path))._replace(**notes.get(path, {}))
+            info = (known.get(path) or _describe(path, sets_times))._replace(**notes.get(path, {}))
             files[path.relative_to(folder).as_posix()] = info
     # The lowest version that will do, so that older releases read it.
     version = 2 if any(info.needs_version_2 for info in files.values()) else 1
-    storage.write(folder / FILE_NAME, Manifest(version, files).encode())
+    storage.write(folder / FILE_NAME, Manifest(version, dict(sorted(files.items()))).encode())
 
 
-def _describe(path: Path) -> FileInfo:
+def _describe(path: Path, sets_time: bool) -> FileInfo:
     place, mtime_ns = storage.at(path), None
     # A hard link is somebody else's file too.
-    if (before := place.status(path)).links == 1:
-        with contextlib.suppress(PermissionError):
+    if sets_time and (before := place.status(path)).links == 1:
+        with contextlib.suppress(PermissionError), storage.if_supported():
             place.set_mtime(path, before.mtime_ns - _CLOCK_TICK_NS)
-            mtime_ns = place.status(path).mtime_ns
+            # Some mounts accept a time and ignore it.
+            if (after := place.status(path).mtime_ns) != before.mtime_ns:
+                mtime_ns = after
     with place.open(path) as source:
-        crc, prefixes = _checksums(source)
-    return FileInfo(source.size, crc, mtime_ns=mtime_ns, prefix_crc32=prefixes or None)
+        return describe(source)._replace(mtime_ns=mtime_ns)
+
+
+def describe(source: Source) -> FileInfo:
+    crc, prefixes = _checksums(source)
+    return FileInfo(source.size, crc, prefix_crc32=prefixes or None)
 
 
 class Change(enum.Enum):
@@ -151,6 +160,13 @@ def is_cut(source: Source, info: FileInfo) -> bool:
     except UnicodeError:
         is_text = False
     return not is_text and info.prefix_crc32.startswith(_checksums(source)[1])
+
+
+def could_be_start(source: Source, info: FileInfo) -> bool:
+    """Whether text lacks more than its last line break, and has not changed as far as is known."""
+    return source.size < info.size - 1 and (info.prefix_crc32 or "").startswith(
+        _checksums(source)[1]
+    )
 
 
 def crc32_of(source: Source, start: int = 0, end: int | None = None, crc: int = 0) -> int:

@@ -3,6 +3,7 @@
 import datetime
 import enum
 import os
+import re
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -11,6 +12,11 @@ import yaml
 
 FILE_NAME = "CKPT.yaml"
 
+CUT = "it is cut short (if you have edited it, end its last line with a line break)"
+
+_HEAD = b"# yamllint disable\n"
+# Ten digits come before the point of any time since 2001.
+_CUT_TIME = re.compile(rb"\nunixtime: \d{1,9}\Z")
 _PYTHON_TAG = "tag:yaml.org,2002:python/"
 _MAX_VALUES = 1_000_000
 # libyaml is ten times faster, but deep nesting overflows its stack. A short file cannot nest far.
@@ -25,7 +31,7 @@ class UnreadableMetaError(ValueError):
 def encode(meta: Mapping[str, Any]) -> bytes:
     """Return the file's content. Raises `TypeError` for a value that YAML has no plain form of."""
     plain = _Simplifier().plain(meta, "meta")
-    return b"# yamllint disable\n" + yaml.safe_dump(plain, encoding="utf-8")
+    return _HEAD + yaml.safe_dump(plain, encoding="utf-8")
 
 
 def decode(data: bytes) -> dict[str, Any]:
@@ -50,6 +56,14 @@ def decode(data: bytes) -> dict[str, Any]:
     if not isinstance(unixtime, Real) or unixtime != unixtime:
         raise UnreadableMetaError("it has no number as its unixtime")
     return meta
+
+
+def is_cut(data: bytes, could_be_start: bool | None) -> bool:
+    """`could_be_start` is what a manifest says of it, if there is one."""
+    if could_be_start is None:
+        return data.startswith(_HEAD[:-1]) and bool(_CUT_TIME.search(data))
+    # Whole lines are what an edit removes.
+    return could_be_start and not data.endswith(b"\n")
 
 
 class _Simplifier:

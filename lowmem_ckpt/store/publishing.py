@@ -1,13 +1,14 @@
-"""Checkpoints appear and disappear by a rename, so that each is whole or absent."""
+"""Checkpoints appear and disappear in one step, so that each is whole or absent.
+
+That step is the rename of a folder. Where there is no such thing, see `in_place`.
+"""
 
 import contextlib
 import errno
 import logging
+import math
 import os
 import re
-import secrets
-import socket
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -15,10 +16,9 @@ from typing import Any
 
 from lowmem_ckpt import storage
 from lowmem_ckpt.errors import CheckpointError
-from lowmem_ckpt.storage.interface import LockFile
-from lowmem_ckpt.storage.local import ask_kernel
-from lowmem_ckpt.store import manifest, meta
-from lowmem_ckpt.store.checkpoint import PREFIX
+from lowmem_ckpt.storage.interface import BytesSource, is_unsupported
+from lowmem_ckpt.store import claims, in_place, manifest, meta, user_files
+from lowmem_ckpt.store.checkpoint import PREFIX, unixtime_of
 from lowmem_ckpt.threads import uninterrupted
 
 logger = logging.getLogger(__name__)
@@ -26,39 +26,53 @@ logger = logging.getLogger(__name__)
 _TRASH = ".deleting-"
 _FAILED = ".failed"
 _POLL_SECONDS = 0.02
-_STAGED = re.compile(r"\.saving-([0-9a-f]{16})(\.lock)?")
-_REPLACED = re.compile(rf"({PREFIX}\+.*)~([0-9a-f]{{16}})", re.DOTALL)
-
-# Some mounts of Lustre and NFS keep locks on one node. So a save from another host also has to
-# be idle this long before it counts as dead.
-IDLE_SECONDS = 15 * 60
-
-# Opening and closing its own lock file would cost this process the lock.
-_held_here: set[str] = set()
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_held_here.clear)
+# While a name is reused, a rename sets the old checkpoint aside. Without one, the new one waits.
+_NEW = "new-"
+_REPLACED = re.compile(rf"({PREFIX}\+.*)~({_NEW})?([0-9a-f]{{16}})", re.DOTALL)
 
 
 class Staged:
-    """A checkpoint in the making, in a hidden folder. Call `close` whatever happens."""
+    """A checkpoint in the making, in a folder that is not listed. Call `close` whatever happens."""
 
     def __init__(self, root: Path, name: object = None, token: str | None = None) -> None:
+        """With a `token` the folder is hidden on any storage, so that other ranks can find it."""
         if name is not None and {os.sep, os.altsep, "\0"} & set(str(name)):
             raise ValueError(f"A checkpoint's name cannot be a path, as {name!r} is.")
         self._root = root
         self.name = name
+        self.token = token or claims.new_token()
+        self._meta: bytes | None = None
         self._published_as: Path | None = None
         self._target: Path | None = None
         self._aside: Path | None = None
         storage.make_folders(root)
         clear_leftovers(root)
-        self._claim = _Claim(root, token)
-        self.folder = _staging_folder(root, self._claim.token)
+        self._renames = storage.at(root).is_like_a_disk(root)
+        self.is_in_place = not (self._renames or token)
+        while not self._make_folder():
+            self._target = None  # Another process was first.
+
+    def _make_folder(self) -> bool:
+        self.folder = claims.hidden_folder(self._root, self.token)
+        if self.is_in_place:
+            self.folder = self.choose_target()
+            if self.name is not None and storage.exists(self.folder, follow_links=False):
+                self.folder = self._beside(self.folder, _NEW)
+        self._claim = claims.Claim(self._root, self.token, None if self._renames else self.folder)
         try:
-            storage.at(root).make_folder(self.folder)
-        except BaseException:
-            self.close()
-            raise
+            storage.at(self._root).make_folder(self.folder)
+        except BaseException as error:
+            if not isinstance(error, FileExistsError):
+                self.close()
+                raise
+            self._claim.release()  # The folder is another's.
+            if not self.is_in_place:
+                raise
+            return False
+        return True
+
+    def _beside(self, target: Path, mark: str = "") -> Path:
+        return target.with_name(f"{target.name}~{mark}{self.token}")
 
     def choose_target(self) -> Path:
         """The path that `publish` will return, unless another process takes it first."""
@@ -67,34 +81,82 @@ class Staged:
         self._target = self._target or self._next_timestamp()
         return self._target
 
-    @uninterrupted
-    def publish(
+    def write_meta(self, content: bytes) -> None:
+        if self.is_in_place:
+            self._meta = content
+        else:
+            storage.write(self.folder / meta.FILE_NAME, content)
+
+    def write_manifest(
         self,
         synced: Mapping[Path, manifest.FileInfo],
         notes: Mapping[Path, Mapping[str, Any]] | None = None,
-        keep_replaced: bool = False,
-    ) -> Path:
-        """Give the folder its name. `synced` describes the files that are on disk already.
+    ) -> None:
+        """Call this when all files are written. `synced` describes those that are on disk already.
 
-        `notes` are further fields for their entries in the manifest. With `keep_replaced`, a
-        checkpoint that had this name stays listed under another until `delete_replaced`.
+        `notes` are further fields for their entries in the manifest.
         """
         # A hook that makes its own folders would hide that ours has gone.
-        if meta.FILE_NAME not in storage.listing(self.folder):
-            raise FileNotFoundError(
-                errno.ENOENT, "This save was removed while it was being made", str(self.folder)
-            )
+        proof = claims.is_visible(self._root, self.token) if self._meta else self._has_meta()
+        if not proof:
+            raise in_place.removed_meanwhile(self.folder)
         _make_links_relative(self.folder)
-        manifest.write(self.folder, synced, notes or {})
+        known = dict(synced)
+        if self._meta:
+            known[self.folder / meta.FILE_NAME] = manifest.describe(BytesSource(self._meta))
+        manifest.write(self.folder, known, notes or {})
         storage.sync_tree(self.folder, synced)
-        if not any(name.startswith(PREFIX) for name in storage.listing(self._root)):
+
+    def _has_meta(self) -> bool:
+        return meta.FILE_NAME in storage.listing(self.folder)
+
+    @uninterrupted
+    def publish(self, keep_replaced: bool = False) -> Path:
+        """Give the folder its name. All its files are synced.
+
+        With `keep_replaced`, a checkpoint that had this name stays listed under another until
+        `delete_replaced`, if folders can be renamed.
+        """
+        if not any(name.startswith(PREFIX) for name in self._others()):
             _sync_ancestors(self._root)
+        if self.name is not None and self.choose_target() != self.folder:
+            user_files.carry_over(self.choose_target(), self.folder)
+        if self._renames:
+            try:
+                return self._publish_by_rename(keep_replaced)
+            except OSError as error:
+                if not is_unsupported(error):
+                    raise
+        return self._publish_by_files()
+
+    def _others(self) -> set[str]:
+        return storage.listing(self._root).keys() - {self.folder.name}
+
+    def _publish_by_files(self) -> Path:
+        target, whole = self.choose_target(), self.folder
+        while self.name is None and target != whole and storage.exists(target):
+            target = self._next_timestamp()
+        if self._meta:
+            try:
+                in_place.commit(whole, self._meta, [manifest.FILE_NAME])
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    in_place.remove(whole)
+                raise
+        elif storage.exists(target, follow_links=False):
+            # The new one has to be listed before the old one goes.
+            in_place.move(self.folder, whole := self._beside(target, _NEW))
+        if whole != target:
+            in_place.move(whole, target)
+        return target
+
+    def _publish_by_rename(self, keep_replaced: bool) -> Path:
         if self.name is None:
             with self._undone_on_failure():
                 return self._rename_to_timestamp()
         target = self.choose_target()
         # The old one stays listed, so that a kill between the two renames leaves it to resume from.
-        self._aside = aside = target.with_name(f"{target.name}~{self._claim.token}")
+        self._aside = aside = self._beside(target)
         with self._undone_on_failure(lambda: storage.rename(aside, target)):
             self._replace(target, aside)
         if not keep_replaced:
@@ -158,19 +220,25 @@ class Staged:
         except OSError as error:
             # What has that name is not ours to take back.
             self._published_as = None
-            if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
+            # sshfs has no better word for a name that is taken.
+            is_taken = error.errno == errno.EPERM and storage.exists(target)
+            if is_taken or error.errno in (errno.EEXIST, errno.ENOTEMPTY):
                 return False
             raise
         return True
 
     def give_up(self, cause: str) -> None:
         """Tell those who `follow` this save that it has failed."""
-        storage.discard(self.folder)  # First, in case that the disk is full.
         with contextlib.suppress(OSError):
-            storage.write(_failure_note(self.folder), cause.encode(errors="replace"))
+            if not (self.is_in_place and in_place.is_listed(self.folder)):
+                storage.discard(self.folder)  # First, in case that the disk is full.
+            storage.write(_failure_note(self._root, self.token), cause.encode(errors="replace"))
 
     @uninterrupted
     def close(self) -> None:
+        if self.is_in_place:
+            in_place.finish(self._claim, self.folder)
+            return
         try:
             storage.discard(self.folder)
         finally:
@@ -178,47 +246,59 @@ class Staged:
 
 
 def original_name(name: str) -> str:
-    """The name that a checkpoint had before a save replaced it."""
+    """The name of a checkpoint that is listed under another while a save reuses its own."""
     replaced = _REPLACED.fullmatch(name)
     return replaced[1] if replaced else name
 
 
-def token_of(staged_name: str) -> str:
-    match = _STAGED.fullmatch(staged_name)
-    assert match
-    return match[1]
-
-
-def follow(staged: Path, between_looks: Callable[[], None]) -> None:
-    """Wait until another process has finished the save in `staged`, and raise if it failed."""
-    while not _revoke_if_dead(staged.parent, token_of(staged.name)):
+def wait_for(root: Path, token: str, between_looks: Callable[[], None] = lambda: None) -> None:
+    """Return once no other process works under `token`."""
+    pause = _POLL_SECONDS * (1 if storage.at(root).is_like_a_disk(root) else 25)
+    while not claims.is_dead(root, token):
         between_looks()
-        time.sleep(_POLL_SECONDS)
+        time.sleep(pause)
+
+
+def follow(staged: Path, token: str, between_looks: Callable[[], None]) -> None:
+    """Wait until another process has finished the save in `staged`, and raise if it failed."""
+    root = staged.parent
+    wait_for(root, token, between_looks)
     try:
-        cause = storage.read(_failure_note(staged)).decode(errors="replace")
+        cause = storage.read(_failure_note(root, token)).decode(errors="replace")
     except FileNotFoundError:
-        if not storage.exists(staged):
+        is_published = staged.name.startswith(PREFIX) and in_place.is_listed(staged)
+        if is_published or not storage.exists(staged):
             return
         cause = "the end of its process"
     raise CheckpointError(f"The main process's save failed with {cause or 'a full disk'}")
 
 
-def _failure_note(staged: Path) -> Path:
-    return staged.with_name(staged.name + _FAILED)
+def _failure_note(root: Path, token: str) -> Path:
+    return Path(f"{claims.hidden_folder(root, token)}{_FAILED}")
 
 
 @uninterrupted
 def delete(folder: Path) -> None:
     """Delete a checkpoint. This needs no free space, and a kill leaves no part of it listed."""
-    trash = folder.parent / f"{_TRASH}{secrets.token_hex(8)}"
+    trash = folder.parent / f"{_TRASH}{claims.new_token()}"
     try:
-        storage.rename(folder, trash)
+        if not rename_in_one_step(folder, trash):
+            in_place.delete(folder)
+            return
     except FileNotFoundError:
         return  # Another process was first.
     # Or a power cut could bring the name back without the files.
     storage.sync_folder(folder.parent)
     # Whatever stays, such as a file that is open over NFS, is tried again by a later save.
     storage.discard(trash)
+
+
+def rename_in_one_step(folder: Path, target: Path) -> bool:
+    with storage.if_supported():
+        if storage.at(folder).is_like_a_disk(folder.parent):
+            storage.rename(folder, target)
+            return True
+    return False
 
 
 def _make_links_relative(folder: Path) -> None:
@@ -252,17 +332,29 @@ def _clear(root: Path, name: str) -> None:
     if name.startswith(_TRASH):
         storage.sync_folder(root)
         storage.discard(root / name)
-    elif name.endswith(_FAILED) and _STAGED.fullmatch(name.removesuffix(_FAILED)):
+    elif name.endswith(_FAILED) and claims.NAME.fullmatch(name.removesuffix(_FAILED)):
         storage.discard(root / name)
-    elif (staged := _STAGED.fullmatch(name)) and _revoke_if_dead(root, staged[1]):
-        # By a rename, so that a save that is alive after all fails and publishes nothing.
-        delete(_staging_folder(root, staged[1]))
-    elif (replaced := _REPLACED.fullmatch(name)) and _revoke_if_dead(root, replaced[2]):
-        if storage.exists(root / replaced[1] / meta.FILE_NAME):
-            storage.sync_folder(root)  # The killed save may not have got to that.
-            delete(root / name)
-        else:
-            storage.rename(root / name, root / replaced[1])
+    elif (claimed := claims.NAME.fullmatch(name)) and claims.is_dead(root, claimed[1]):
+        folder = claims.folder_of(root, claimed[1])
+        if not folder.name.startswith(PREFIX):
+            # By a rename, so that a save that is alive after all fails and publishes nothing.
+            delete(folder)
+        elif not (in_place.is_listed(folder) or in_place.remove(folder)):
+            return
+        claims.remove_note(root, claimed[1])
+    elif (replaced := _REPLACED.fullmatch(name)) and claims.is_dead(root, replaced[3]):
+        _settle(root / name, root / replaced[1], is_new=bool(replaced[2]))
+
+
+def _settle(folder: Path, target: Path, is_new: bool) -> None:
+    """A kill has left `folder` beside `target`, whose name was being reused."""
+    # Later saves may have had the name since.
+    is_due = is_new and (unixtime_of(folder) or 0) > (unixtime_of(target) or math.inf)
+    if not in_place.is_listed(folder) or (in_place.is_listed(target) and not is_due):
+        storage.sync_folder(folder.parent)  # The killed save may not have got to that.
+        delete(folder)
+    elif storage.exists(target) or not rename_in_one_step(folder, target):
+        in_place.move(folder, target)
 
 
 def _sync_ancestors(root: Path) -> None:
@@ -271,114 +363,3 @@ def _sync_ancestors(root: Path) -> None:
         with contextlib.suppress(PermissionError):
             if storage.at(parent).can_write(parent):
                 storage.sync_folder(parent)
-
-
-def _staging_folder(root: Path, token: str) -> Path:
-    return root / f".saving-{token}"
-
-
-def _lock_file(root: Path, token: str) -> Path:
-    return root / f".saving-{token}.lock"
-
-
-class _Claim:
-    """The right to the names that contain `token`. Its lock tells a live save from a killed one."""
-
-    def __init__(self, root: Path, token: str | None = None) -> None:
-        """A given `token` that another process has is a `FileExistsError`."""
-        self._root = root
-        while not self._try(token or secrets.token_hex(8)):
-            pass
-
-    def _try(self, token: str) -> bool:
-        self.token = token
-        path = _lock_file(self._root, self.token)
-        self._lock: LockFile | None = None
-        _held_here.add(self.token)
-        try:
-            self._lock = storage.at(path).open_lock(path, is_new=True)
-            # Until it is locked, another save may take the file for a leftover.
-            if self._lock.acquire() is not False and storage.exists(path):
-                pid = str(os.getpid())
-                self._lock.write(f"{socket.gethostname()} {pid} {_birth(pid)}".encode())
-                return True
-        except FileExistsError:
-            _held_here.discard(self.token)
-            raise
-        except BaseException:
-            self.release()
-            raise
-        self.release()
-        return False
-
-    def release(self) -> None:
-        # First of all, so that a later save clears up if this is interrupted.
-        _held_here.discard(self.token)
-        # Close before removing, or NFS would keep the file under another name.
-        with contextlib.suppress(OSError):
-            lock, self._lock = self._lock, None
-            if lock:
-                lock.close()
-        with contextlib.suppress(OSError):
-            storage.delete_file(_lock_file(self._root, self.token))
-
-
-def _revoke_if_dead(root: Path, token: str) -> bool:
-    """Return whether nobody works under `token` any more. If so, its lock file is removed."""
-    if token in _held_here:
-        return False
-    path = _lock_file(root, token)
-    try:
-        lock = storage.at(path).open_lock(path, is_new=False)
-    except FileNotFoundError:
-        return True
-    try:
-        is_free = lock.acquire()
-        if is_free is False:
-            return False
-        host, _, process = lock.read().decode(errors="replace").partition(" ")
-        pid, _, birth = process.partition(" ")
-        if is_free:
-            is_dead = host in ("", socket.gethostname())
-        elif host == socket.gethostname():
-            is_dead = _has_ended(pid)
-            if not is_dead and birth and birth == _birth(pid):
-                return False  # However long it has been idle: it may be suspended.
-        else:
-            is_dead = False
-        if not (is_dead or _is_idle(root, token)):
-            return False
-        if is_free:  # Under the lock, so that a save that is just starting notices.
-            storage.delete_file(path)
-    finally:
-        lock.close()
-    storage.delete_file(path)
-    return True
-
-
-def _has_ended(pid: str) -> bool:
-    if sys.platform == "win32" or not pid.isdigit():
-        return False
-    try:
-        os.kill(int(pid), 0)
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    # A restarted container gives out the same numbers again.
-    return int(pid) == os.getpid()
-
-
-def _birth(pid: str) -> str:
-    """When a process started, which tells it from a later one of its number. Empty if unknown."""
-    try:
-        state, *fields = ask_kernel(f"/proc/{pid}/stat").rpartition(b")")[2].split()
-        return "" if state == b"Z" else fields[18].decode()
-    except (IndexError, ValueError):
-        return ""
-
-
-def _is_idle(root: Path, token: str) -> bool:
-    paths = [_lock_file(root, token)]
-    with contextlib.suppress(FileNotFoundError):
-        paths += [path for path, _ in storage.walk(_staging_folder(root, token))]
-    latest = max(storage.at(path).status(path, follow_links=False).mtime_ns for path in paths)
-    return time.time() - latest / 1e9 > IDLE_SECONDS

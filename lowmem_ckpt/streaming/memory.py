@@ -11,7 +11,7 @@ from typing import cast
 import numpy as np
 import torch
 
-from lowmem_ckpt.storage.local import ask_kernel
+from lowmem_ckpt.storage.mounts import ask_kernel
 
 # The widest element. No cut at a multiple of it splits an element.
 ALIGNMENT = 16

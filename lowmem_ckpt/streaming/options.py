@@ -48,6 +48,8 @@ class StreamOptions:
     verify: bool = True
     # Called with the number of bytes read since the last call.
     on_progress: Callable[[int], object] | None = None
+    # Whether a file has to be written from its start to its end.
+    in_order: bool = False
 
 
 def as_list(names: str | Iterable[str] | None) -> list[str]:

@@ -45,10 +45,13 @@ class Tap:
 
     def __init__(self, produced: Produced) -> None:
         self._produced = produced
+        self.rewind()
+
+    def rewind(self) -> None:
         self._chunks: Iterator[torch.Tensor] | None = None
         self._chunk: torch.Tensor | None = None
         self._unread = memoryview(b"")
-        self._missing = produced.nbytes
+        self._missing = self._produced.nbytes
 
     def read_into(self, view: memoryview) -> None:
         self._missing -= len(view)

@@ -56,9 +56,11 @@ def write_segments(
     lanes = replace(lanes_for(segments, options, _LANES), has_teams=Tap in kinds)
     total = offset + sum(segment.size for segment in segments)
     # Only a buffer on huge pages reaches the disk in requests that are large enough.
-    is_direct = total > lanes.size >= HUGE_PAGE and has_huge_pages() and sink.bypass_cache(total)
+    is_large = total > lanes.size >= HUGE_PAGE and has_huge_pages()
+    is_direct = is_large and not options.in_order and sink.bypass_cache(total)
     is_packed = is_direct or any(issubclass(kind, (torch.Tensor, Tap)) for kind in kinds)
     # The lock of a batch is held until its checksums are complete, which the next one waits for.
+    # To write in order, it is held until the batch is written.
     latest = threading.Lock()
 
     def write(batch: Batch, lane: Lane) -> None:
@@ -72,16 +74,31 @@ def write_segments(
                 crcs = [zlib_ng.crc32(view) for view in views]
                 with earlier:
                     _complete(batch, views, crcs)
-                incomplete.close()
+                if not options.in_order:
+                    incomplete.close()
                 if is_packed:
                     views = [_pack(batch, views, lane.space)]
                 if not (is_direct and sink.write_direct(views[0], batch.offset)):
                     sink.write(views, batch.offset)
                     sink.start_writeback(batch.offset, batch.size)
+                incomplete.close()
         if options.on_progress:
             options.on_progress(batch.size)
 
     run_batches(cut(segments, offset, lanes.size if is_packed else BUFFER_SIZE), lanes, write)
+
+
+def checksum_segments(segments: Sequence[Segment], options: StreamOptions) -> None:
+    """Set each `crc`, for a file that has to start with the checksums of what follows."""
+    write_segments(_Nowhere(), segments, replace(options, on_progress=None, in_order=False))
+    for segment in segments:
+        if isinstance(segment.data, Tap):
+            segment.data.rewind()
+
+
+class _Nowhere(Sink):
+    def write(self, views: Sequence[memoryview], offset: int) -> None:
+        pass
 
 
 def combined_crc(segments: Sequence[Segment], crc: int = 0) -> int:

@@ -140,13 +140,14 @@ def _write_checkpoint(
     taken = [name + end for name in (*entries, *without) for end in (SUFFIX, REST_SUFFIX)]
     staged = publishing.Staged(output.parent, output.name.removeprefix(_START))
     with contextlib.closing(staged):
-        storage.write(staged.folder / meta.FILE_NAME, meta.encode(_meta_of(sources)))
+        staged.write_meta(meta.encode(_meta_of(sources)))
         synced, copied = _copy_others(first, [*taken, meta.FILE_NAME], staged.folder)
         for files in entries.values():
             for parts in filter(None, (files, rests_of(files))):
                 target = staged.folder / parts[0].path.name
                 synced[target] = _write_mean(parts, target, None, options)
-        result = Result(staged.publish(synced), list(entries), copied)
+        staged.write_manifest(synced)
+        result = Result(staged.publish(), list(entries), copied)
     # As after `prune --strip`. The recipe's checkpointer would raise for these.
     others = {name for source in sources for name in health.essentials(source)}
     if lacking := ", ".join(sorted(others - health.essentials(first))):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lowmem_ckpt import cleanup, storage
 from lowmem_ckpt.errors import UsageError
+from lowmem_ckpt.store import publishing
 from lowmem_ckpt.threads import uninterrupted
 
 
@@ -44,7 +45,9 @@ def new_files(folder: Path, names: Sequence[str], replaced: Sequence[str] = ()) 
             _move_into(folder, staged, names, replaced)
         else:
             storage.make_folders(folder.parent)
-            storage.rename(staged, folder)
+            if not publishing.rename_in_one_step(staged, folder):
+                storage.make_folders(folder)
+                _move_into(folder, staged, names, replaced)
             for parent in folder.parents[: folder.parents.index(home) + 1]:
                 storage.sync_folder(parent)
 
@@ -56,7 +59,7 @@ def _move_into(folder: Path, staged: Path, names: Sequence[str], replaced: Seque
         if name not in replaced and storage.exists(folder / name, follow_links=False):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(folder / name))
     if len(names) == 1 and set(replaced) <= set(names):
-        storage.at(folder).rename(staged / names[0], folder / names[0], replaces_file=True)
+        storage.move(staged / names[0], folder / names[0])
     else:
         # Not inside `staged`: what cannot be put back after a failure must not be deleted with it.
         aside = folder / staged.name.replace(".writing-", ".replaced-")
@@ -79,10 +82,10 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
         for source, target in moves:
             # Ctrl-C can come just before the rename or just after it.
             begun.append((source, target))
-            storage.rename(source, target)
+            storage.move(source, target)
     except BaseException:
         for source, target in reversed(begun):
             if not storage.exists(source, follow_links=False):
                 with contextlib.suppress(OSError):
-                    storage.rename(target, source)
+                    storage.move(target, source)
         raise

@@ -148,7 +148,9 @@ class Plan:
         else:
             for name, cause in sorted(stored.damage.items()):
                 yield f"{name} is damaged: {cause}"
-        if _may_have_typo(stored):
+        if stored.may_recover:
+            yield "if that stays so, delete the checkpoint yourself"
+        elif _may_have_typo(stored):
             yield "correct that, or delete the checkpoint yourself"
         for name, verdict in self._verdicts.get(stored, {}).items():
             if verdict.status in (Condition.MISSING, Condition.UNREADABLE):
@@ -196,7 +198,9 @@ class Plan:
 
 
 def _is_lost(stored: StoredCheckpoint) -> bool:
-    return bool(stored.damage) and not (health.may_be_whole(stored) or _may_have_typo(stored))
+    if stored.may_recover or not stored.damage:
+        return False
+    return not (health.may_be_whole(stored) or _may_have_typo(stored))
 
 
 def _may_have_typo(stored: StoredCheckpoint) -> bool:

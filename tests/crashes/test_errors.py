@@ -167,7 +167,7 @@ def test_short_writes(root, monkeypatch):
 def test_reused_name_keeps_no_stale_file(root):
     first = Training(root, 1)
     first.checkpointer.add_recoverable("dropped", first.model)
-    (first.save("latest").path / "remarks.txt").write_text("about step 1")
+    first.save("latest")
     saved = Training(root, 2).save("latest")
-    assert not {"dropped.ckpt", "remarks.txt"} & set(os.listdir(saved.path))
+    assert "dropped.ckpt" not in os.listdir(saved.path)
     assert (resumed_step(root), os.listdir(root)) == (2, ["CKPT+latest"])

@@ -14,8 +14,8 @@ from lowmem_ckpt import CheckpointError, DamagedCheckpointError, torch_recovery
 from lowmem_ckpt.formats import safetensors_header
 from lowmem_ckpt.formats.kinds import Kind, kind_of
 from lowmem_ckpt.formats.tensor_file import TensorFile
+from lowmem_ckpt.storage.interface import BytesSource
 from lowmem_ckpt.streaming.options import StreamOptions
-from tests.storage_calls import BytesSource
 from tests.support import Buffers, assert_same
 
 

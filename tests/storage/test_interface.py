@@ -9,9 +9,9 @@ import pytest
 
 import lowmem_ckpt
 from lowmem_ckpt import storage
-from lowmem_ckpt.storage.interface import Listed, Status, Storage
+from lowmem_ckpt.storage.interface import BytesSource, Listed, Status, Storage
 from tests.cli.commands import KINDS, Run, call, contents
-from tests.storage_calls import BytesSource, calls_of
+from tests.storage_calls import calls_of
 from tests.support import assert_same, snapshot, train
 
 DESCRIPTIONS = ("CKPT.yaml", "MANIFEST.json")

@@ -27,6 +27,7 @@ from lowmem_ckpt.formats.dcp.index import ChunkRead, FlatState, Part
 from lowmem_ckpt.formats.drafts import Draft, Written
 from lowmem_ckpt.formats.torch_writer import ZipWriter
 from lowmem_ckpt.formats.writing import write_file
+from lowmem_ckpt.storage.interface import Sink
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Produced, Segment, segment_of
 from lowmem_ckpt.streaming.writer import combined_crc, write_segments
@@ -167,9 +168,11 @@ class ItemFile:
 
     def write(self, path: Path, options: StreamOptions) -> Written:
         """Write and sync."""
-        with storage.creating(path) as sink:
-            write_segments(sink, self._segments, options)
-            sink.sync()
+
+        def fill(sink: Sink, in_order: bool) -> None:
+            write_segments(sink, self._segments, dataclasses.replace(options, in_order=in_order))
+
+        storage.write_file(path, fill)
         return Written(self._size, combined_crc(self._segments))
 
     def _add(self, draft: Draft, data: list[Segment]) -> Item:
