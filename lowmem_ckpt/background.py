@@ -1,4 +1,4 @@
-"""The one save of this process that may still be going on. Every layer may import this module."""
+"""The save and the uploads that may still be going on. Every layer may import this module."""
 
 import atexit
 import concurrent.futures.thread  # noqa: F401 (see the end of this file)
@@ -11,7 +11,7 @@ import threading
 import traceback
 from collections.abc import Callable
 
-from lowmem_ckpt.threads import Crew
+from lowmem_ckpt.threads import Crew, uninterrupted
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,69 @@ class Job:
             self.hurry = _nothing  # Its owner may hold this job.
 
 
+class Worker:
+    """Uploads on a thread: `work` runs once more after each `wake`. A later round can make up for
+    one that has failed, so only the error of the last is raised.
+    """
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work = work
+        self._lock = threading.Lock()
+        self._crew: Crew | None = None
+        self._is_due = self._has_failed = False
+        self._error: Exception | None = None
+
+    @uninterrupted
+    def wake(self) -> None:
+        with self._lock:
+            self._is_due = True
+            if self._crew:
+                return
+            self._crew = crew = Crew(self._run, name="lowmem_ckpt upload")
+            _workers.add(self)
+        if not crew.start():
+            try:
+                self._run()
+            finally:
+                crew.dismiss()
+
+    def _run(self) -> None:
+        while self._is_wanted():
+            try:
+                self._work()
+                self._error, self._has_failed = None, False
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)
+                logger.error("The mirror is not up to date: %s", error)
+                self._error, self._has_failed = error, True
+
+    def _is_wanted(self) -> bool:
+        with self._lock:
+            is_due, self._is_due = self._is_due, False
+            if not is_due:
+                self._crew = None
+                if not self._error:
+                    _workers.discard(self)
+            return is_due
+
+    def outlast(self) -> None:
+        while crew := self._crew:
+            crew.wait()
+
+    def wait(self) -> None:
+        """An error that is raised here is not raised again at exit."""
+        if self._has_failed and not self._crew:
+            self.wake()
+        self.outlast()
+        error, self._error = self._error, None
+        _workers.discard(self)
+        if error:
+            raise error
+
+
 _jobs: list[Job] = []
+# Those that are at work, or have an error to raise.
+_workers: set[Worker] = set()
 
 
 def _nothing() -> None:
@@ -97,6 +159,12 @@ def wait() -> None:
             raise job.error
 
 
+def outlast_uploads() -> None:
+    """Their errors are left for the exit to raise."""
+    for worker in list(_workers):
+        worker.outlast()
+
+
 def _outlast_interrupts() -> None:
     """The threads of a save die with the process, so Ctrl-C must not end this wait."""
     while is_busy():
@@ -111,10 +179,14 @@ def _outlast_interrupts() -> None:
 
 def _wait_at_exit() -> None:
     _outlast_interrupts()
-    try:
-        wait()
-    except Exception:
-        traceback.print_exc()
+    has_failed = False
+    for finish in (wait, *(worker.wait for worker in list(_workers))):
+        try:
+            finish()
+        except (Exception, KeyboardInterrupt):  # An upload can be cut off safely.
+            traceback.print_exc()
+            has_failed = True
+    if has_failed:
         # Python ignores what is raised at exit, and a scheduler would take the job for a success.
         if multiprocessing.parent_process():
             _exit_with_failure()  # If it was forked, it runs no `atexit` handlers.
@@ -144,3 +216,4 @@ if is_possible():
 atexit.register(_outlast_interrupts)  # An interrupt can make Python skip that hook.
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_jobs.clear)
+    os.register_at_fork(after_in_child=_workers.clear)

@@ -52,6 +52,14 @@ class UnusableError(CheckpointError):
     """A file is neither damaged nor unsafe, but cannot be turned into tensors."""
 
 
+class BucketError(CheckpointError):
+    """A bucket cannot be used. It is no `OSError`, so that nothing takes it for a missing file."""
+
+
+class OtherRunError(CheckpointError):
+    """A folder and its mirror belong to two experiments."""
+
+
 class UnwritableError(ValueError):
     """The state holds something that the format has no place for."""
 
@@ -64,7 +72,8 @@ def damaged(path: AnyPath, cause: object, is_certain: bool = True) -> DamagedChe
     error = DamagedCheckpointError(
         f"{path} is damaged: {cause}. Restore it from a copy, or load another checkpoint."
     )
-    error.damage = Damage(Path(path), str(cause), is_certain, isinstance(cause, DamagedDataError))
+    place = path if isinstance(path, Path) else Path(path)
+    error.damage = Damage(place, str(cause), is_certain, isinstance(cause, DamagedDataError))
     return error
 
 

@@ -6,16 +6,17 @@ calls, and the caller takes single steps that are safe to repeat.
 """
 
 import _thread
+import collections
 import contextlib
 import functools
 import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
-from lowmem_ckpt.cleanup import always
+from lowmem_ckpt.cleanup import always, on_failure
 
 C = TypeVar("C", bound=Any)
 P = ParamSpec("P")
@@ -142,6 +143,26 @@ def run_on_threads(work: Callable[[], object], count: int, stop: Callable[[], ob
             raise crew.errors[0]
     finally:
         crew.errors.clear()  # Their tracebacks hold the crew.
+
+
+def in_parallel(work: Callable[[C], T], items: Iterable[C], count: int) -> dict[C, T]:
+    """Return the result for each item. After an error no further one is begun."""
+    left, results = collections.deque(items), {}
+
+    def run() -> None:
+        with on_failure(left.clear):
+            while True:
+                try:
+                    item = left.popleft()
+                except IndexError:
+                    return
+                results[item] = work(item)
+
+    if min(count, len(left)) > 1:
+        run_on_threads(run, min(count, len(left)), stop=left.clear)
+    else:
+        run()
+    return results
 
 
 def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:

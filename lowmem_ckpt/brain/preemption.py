@@ -20,8 +20,9 @@ from speechbrain.core import INTRA_EPOCH_CKPT_FLAG
 from speechbrain.utils.distributed import if_main_process
 from torch.utils.data import DataLoader
 
-from lowmem_ckpt import storage
+from lowmem_ckpt import background, storage
 from lowmem_ckpt.dropin import ranks
+from lowmem_ckpt.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
@@ -245,20 +246,21 @@ class Preemption:
             importance_keys=[],  # SpeechBrain would append to its default.
         )
         # `torchrun` ends all ranks when one exits, so none leaves before all is on disk.
-        ranks.together(lambda: wait_for_save(self._checkpointer))
+        ranks.together(background.wait)
         ranks.together(lambda: self._write_marker(epoch))
+        ranks.together(self._wait_for_mirror)
         if if_main_process():
             logger.warning("Preempted in epoch %s. Start the same command again to resume.", epoch)
         raise SystemExit(EXIT_STATUS)
+
+    def _wait_for_mirror(self) -> None:
+        # The error has been logged, and the job must be started again all the same.
+        with contextlib.suppress(CheckpointError, OSError):
+            if hasattr(self._checkpointer, "wait"):
+                self._checkpointer.wait()
 
     def _write_marker(self, epoch: int) -> None:
         # On each node, since the job's script need not run on that of rank 0.
         if os.environ.get("LOCAL_RANK", "0") == "0":
             storage.make_folders(self._marker.parent)
             storage.write(self._marker, f"epoch {epoch}\n".encode())
-
-
-def wait_for_save(checkpointer: Any) -> None:
-    """SpeechBrain's own checkpointer has no background save to wait for."""
-    if hasattr(checkpointer, "wait"):
-        checkpointer.wait()

@@ -11,9 +11,10 @@ from speechbrain import Stage
 from speechbrain.dataio.dataloader import LoopedLoader
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from lowmem_ckpt import background
 from lowmem_ckpt.brain import passes, preemption, resuming, snapshots, stage_hooks
 from lowmem_ckpt.brain import record as records
-from lowmem_ckpt.brain.preemption import Preemption, wait_for_save
+from lowmem_ckpt.brain.preemption import Preemption
 from lowmem_ckpt.brain.record import DONE, TRAINING, VALIDATING, Loaded, Record
 from lowmem_ckpt.brain.resuming import Caveats, Start
 from lowmem_ckpt.brain.snapshots import Snapshot, Snapshots, forget_early_stopping
@@ -70,12 +71,14 @@ class Run:
                 # A recipe's own `on_fit_start` may load by itself.
                 self._starting.enter_context(ranks.if_all_come(brain))
                 yield
-                wait_for_save(brain.checkpointer)
+                background.wait()
                 if self._is_before_checkpoint():
                     self._preemption.leave_for_later()
                 else:
                     self._stop_if_asked()
-            wait_for_save(brain.checkpointer)
+            background.wait()
+            # A signal that came later would end the process at once.
+            background.outlast_uploads()
 
     def _is_before_checkpoint(self) -> bool:
         """Whether nothing was trained, as the checkpoint is of a later epoch or a later `fit`."""

@@ -13,6 +13,8 @@ from typing import NoReturn
 from lowmem_ckpt.cli import commands
 from lowmem_ckpt.cli.output import FINDING, MISUSE, one_line, warn
 from lowmem_ckpt.errors import CheckpointError, UsageError
+from lowmem_ckpt.storage.urls import Url
+from lowmem_ckpt.store.mirror.view import reading_buckets
 
 PROGRAM = "lowmem-ckpt"
 # What a shell reports for a program that these signals end.
@@ -37,7 +39,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger, handler = logging.getLogger("lowmem_ckpt"), _Warnings(logging.WARNING)
     logger.addHandler(handler)
     try:
-        status = options.run(options)
+        given = (
+            v
+            for value in vars(options).values()
+            for v in (value if isinstance(value, list) else [value])
+        )
+        with reading_buckets(value for value in given if isinstance(value, Url)):
+            status = options.run(options)
         sys.stdout.flush()
         return status
     except BrokenPipeError:

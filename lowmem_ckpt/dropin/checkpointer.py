@@ -1,5 +1,6 @@
 """The drop-in `Checkpointer`."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -16,6 +17,7 @@ from lowmem_ckpt import background, cleanup, interrupts, storage
 from lowmem_ckpt.dropin import distributed, hooks, ranks
 from lowmem_ckpt.dropin.hooks import Recoverable
 from lowmem_ckpt.dropin.load import Loader
+from lowmem_ckpt.dropin.mirroring import Mirroring, refuse_url
 from lowmem_ckpt.dropin.ranks import are_several, guarded, together
 from lowmem_ckpt.dropin.resume import (
     JointResume,
@@ -30,6 +32,8 @@ from lowmem_ckpt.formats.writing import FORMATS
 from lowmem_ckpt.store import clock, health, publishing, retention
 from lowmem_ckpt.store.checkpoint import StoredCheckpoint
 from lowmem_ckpt.store.damage import DamageLog
+from lowmem_ckpt.store.mirror.syncing import Mirror
+from lowmem_ckpt.store.names import Identity
 from lowmem_ckpt.store.retention import Order, rank
 from lowmem_ckpt.streaming.options import (
     DEFAULT_BUFFER_SIZE,
@@ -49,10 +53,17 @@ def _describe_deleted(paths: list[Path]) -> str | None:
     return f"Deleted: {', '.join(gone)}." if gone else None
 
 
-def _delete(paths: list[Path], verbosity: int) -> None:
-    for path in paths:
-        publishing.delete(path)
-        logger.log(verbosity, "Deleted checkpoint in %s", path)
+def _delete(
+    paths: list[Path], verbosity: int, in_mirror: contextlib.AbstractContextManager[None]
+) -> None:
+    with in_mirror:
+        for path in paths:
+            publishing.delete(path)
+            logger.log(verbosity, "Deleted checkpoint in %s", path)
+
+
+def _identities(checkpoints: Iterable[Checkpoint]) -> set[Identity]:
+    return {Identity.of(checkpoint.path, checkpoint.meta) for checkpoint in checkpoints}
 
 
 class Checkpointer(checkpoints.Checkpointer):
@@ -75,6 +86,12 @@ class Checkpointer(checkpoints.Checkpointer):
     frozen : "copy", "link" or "skip"
         "link" shares files that have not changed with the previous checkpoint. "skip" stores a
         fingerprint in the place of each frozen parameter.
+    mirror : str
+        Like "s3://bucket/run". Checkpoints are uploaded there behind the training, and a resume
+        downloads the one that it needs.
+    storage_options : mapping
+        The bucket's endpoint, keys and region, by obstore's names. By default, the bucket's usual
+        environment variables apply.
 
     Example
     -------
@@ -91,6 +108,7 @@ class Checkpointer(checkpoints.Checkpointer):
     _stream_options = StreamOptions()
     _verify_first = False
     _save_options = SaveOptions()
+    _mirroring: Mirroring | None = None
     # The saves inside `save_and_keep_only`, which must not be published before it has chosen.
     _held_saves: list[Save] | None = None
     # The call of `recover_if_possible`, on its way through methods that subclasses override.
@@ -111,13 +129,18 @@ class Checkpointer(checkpoints.Checkpointer):
         format: Literal["torch", "safetensors"] = "torch",
         background: bool = False,
         frozen: Literal["copy", "link", "skip"] = "copy",
+        mirror: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        refuse_url(checkpoints_dir)
         self._stream_options, self._verify_first = read_options(buffer_size, verify)
         require_one_of("format", format, *FORMATS)
         require_one_of("background", background, True, False)
         require_one_of("frozen", frozen, "copy", "link", "skip")
         base = BaseWeights() if frozen == "skip" else None
         self._save_options = SaveOptions(format, background, frozen == "link", base)
+        if mirror:
+            self._mirroring = Mirroring(mirror, storage_options, self._stream_options.buffer_size)
         if (base or format != "torch") and checkpoints.Checkpointer is not Checkpointer:
             option = 'frozen="skip"' if format == "torch" else f'format="{format}"'
             warnings.warn(
@@ -161,17 +184,25 @@ class Checkpointer(checkpoints.Checkpointer):
         save = Save(recoverables, self._save_options, self._stream_options)
         root, given = Path(self.checkpoints_dir), {"end-of-epoch": end_of_epoch, **dict(meta)}
 
+        mirror = self._mirror()
+
         def make_meta() -> dict[str, Any]:
             if "unixtime" in given:
                 return given
-            return {"unixtime": clock.date_for(root, self._loader().needs()), **given}
+            elsewhere = mirror.times() if mirror else ()
+            return {"unixtime": clock.date_for(root, self._loader().needs(), elsewhere), **given}
 
+        if mirror:
+            mirror.before_save()
         try:
             save.run(root, name, make_meta)
             if checkpoint := save.checkpoint:
                 kind = "end-of-epoch" if end_of_epoch else "intra-epoch"
                 message = "Saved an %s checkpoint in %s"
                 save.then(lambda: logger.log(verbosity, message, kind, checkpoint.path))
+                if mirror:
+                    identity = Identity.of(checkpoint.path, checkpoint.meta)
+                    save.then(functools.partial(mirror.saved, identity, self._loader().needs()))
         finally:
             if self._held_saves is None:
                 save.release()
@@ -181,8 +212,10 @@ class Checkpointer(checkpoints.Checkpointer):
 
     @guarded
     def wait(self) -> None:
-        """Return once a save in the background is on disk, or raise its error."""
+        """Return once all saves are on disk and in the mirror, or raise what has kept them."""
         background.wait()
+        if mirror := self._mirror():
+            mirror.wait()
 
     @guarded
     def save_and_keep_only(
@@ -252,28 +285,42 @@ class Checkpointer(checkpoints.Checkpointer):
             if not if_main_process():
                 return
             scanned = loader.scan(Path(self.checkpoints_dir))
-            with cleanup.setting(self, "_to_rank", scanned):
+            both = mirror.with_last_seen(scanned, loader.needs()) if mirror else scanned
+            with cleanup.setting(self, "_to_rank", both):
                 rankings = [
                     self.find_checkpoints(ckpt_predicate=ckpt_predicate, **q) for q in queries
                 ]
+                listed = self.list_checkpoints() if mirror else []
             rules = [retention.Rule("", found, num_to_keep, is_complete) for found in rankings]
             if doomed := retention.spare_link_targets(retention.decide(rules).doomed):
                 health.record_torn(scanned)
             paths = [checkpoint.path for checkpoint in doomed]
             interrupts.report_if_interrupted(functools.partial(_describe_deleted, paths))
+            in_mirror: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+            if mirror and doomed:
+                kept = _identities(c for c in listed if c.path not in paths)
+                unlisted.update(_identities(doomed) - kept)
+                in_mirror = mirror.deleting(set(unlisted), kept)
             # Keys and predicates have run now, on this thread. Only the deleting waits.
             if save := self._unpublished():
                 save.supersedes.update(paths)
-                save.then(functools.partial(_delete, [p.absolute() for p in paths], verbosity))
+                absolute = [path.absolute() for path in paths]
+                save.then(functools.partial(_delete, absolute, verbosity, in_mirror))
             else:
                 deleted.extend((c.path.name, c.meta["unixtime"]) for c in doomed)
-                _delete(paths, verbosity)
+                _delete(paths, verbosity, in_mirror)
 
         deleted: list[tuple[str, float]] = []
+        unlisted: set[Identity] = set()
+        mirror = self._mirror()
         # Another rank may still be loading what is about to go.
         together(self._wait_unless_held)
         together(choose)
         distributed.delete_copies(Path(self.checkpoints_dir), deleted)
+        if mirror:
+            # Until those have gone from the bucket, the other ranks must not list them either.
+            of_main = ranks.broadcast(unlisted | mirror.doomed())
+            mirror.doomed_elsewhere = set() if if_main_process() else of_main
 
     @guarded
     @cleanup.collector_paused()
@@ -281,14 +328,16 @@ class Checkpointer(checkpoints.Checkpointer):
         """List the checkpoints that are not known to be damaged."""
         self._wait_unless_held()
         whole = []
-        scanner = self._resume if self._resume and not self._resume.chosen else self._loader()
-        for folder in self._to_rank or scanner.scan(Path(self.checkpoints_dir)):
+        scan = self._resume.scan if self._resume and not self._resume.chosen else self._scan
+        for folder in scan(Path(self.checkpoints_dir)) if self._to_rank is None else self._to_rank:
             if not folder.damage:
                 whole.append(as_checkpoint(folder))
             elif folder.path not in self._reported_damage:
                 self._reported_damage.add(folder.path)
                 for name, cause in folder.damage.items():
-                    logger.warning("%s is not listed: %s is damaged: %s.", folder.path, name, cause)
+                    logger.warning(
+                        "%s is not listed: %s is damaged: %s.", folder.origin, name, cause
+                    )
         if (save := self._unpublished()) and save.checkpoint:
             whole = [c for c in whole if c.path != save.checkpoint.path] + [save.checkpoint]
             return [checkpoint for checkpoint in whole if checkpoint.path not in save.supersedes]
@@ -337,13 +386,18 @@ class Checkpointer(checkpoints.Checkpointer):
             # A subclass's `load_checkpoint` may not know `only`.
             self.load_checkpoint(chosen, **({} if only is None else {"only": loader.names}))
 
+        def scan(root: Path) -> list[StoredCheckpoint]:
+            # Ranks may have different recoverables, and must still choose alike.
+            local = loader.scan(root, ignores_others=only is not None or not are_several())
+            return mirror.with_current(local, is_certain=True) if mirror else local
+
+        mirror = self._mirror()
         with agreeing(loader):
             is_joint = ranks.are_all_loading(recoverable.obj for recoverable in loader.recoverables)
             resume = (JointResume if is_joint else Resume)(
                 loader,
                 Path(self.checkpoints_dir),
-                # Ranks may have different recoverables, and must still choose alike.
-                ignores_others=only is not None or not are_several(),
+                scan=scan,
                 is_candidate=lambda c: order.applies_to(c) and is_wanted(c),
                 find=find,
                 load=load,
@@ -352,6 +406,8 @@ class Checkpointer(checkpoints.Checkpointer):
                 checkpoint = resume.run()
         if checkpoint is None:
             logger.info("There is no checkpoint to load yet.")
+        elif mirror and if_main_process():
+            mirror.catch_up_if_behind(self._loader().needs())
         return checkpoint
 
     @guarded
@@ -370,6 +426,13 @@ class Checkpointer(checkpoints.Checkpointer):
             self._resume.load_chosen(loader, checkpoint)
         else:
             load_named(loader, checkpoint)
+
+    def _mirror(self) -> Mirror | None:
+        return self._mirroring.of(self) if self._mirroring else None
+
+    def _scan(self, root: Path) -> list[StoredCheckpoint]:
+        local, mirror = self._loader().scan(root), self._mirror()
+        return mirror.with_current(local, is_certain=False) if mirror else local
 
     def _unpublished(self) -> Save | None:
         return next((save for save in self._held_saves or () if save.is_held), None)

@@ -28,6 +28,7 @@ from lowmem_ckpt.formats.tensor_file import verify_own_checksums
 from lowmem_ckpt.formats.torch_reader import untrusted
 from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint
 from lowmem_ckpt.storage.interface import Source
+from lowmem_ckpt.storage.urls import is_url
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.threads import uninterrupted
 
@@ -126,7 +127,7 @@ class UserHookStep(Step):
         checkpoint = self.request.entry.checkpoint
         if self.source is None:
             yield self.path
-        elif checkpoint.is_same_save():
+        elif checkpoint.is_same_save() and not is_url(self.path):
             yield self.path
             if checkpoint.unixtime_now() not in (checkpoint.unixtime, None):
                 raise replaced(checkpoint.path)

@@ -45,6 +45,7 @@ from lowmem_ckpt.errors import (
 from lowmem_ckpt.store import arrival, health
 from lowmem_ckpt.store.checkpoint import STALE, SUFFIX, Entry, StoredCheckpoint, is_stale
 from lowmem_ckpt.store.damage import DamageLog
+from lowmem_ckpt.store.mirror.view import reading_buckets
 from lowmem_ckpt.streaming.options import StreamOptions
 
 logger = logging.getLogger(__name__)
@@ -62,9 +63,10 @@ def torch_recovery(
     """
     hooks.warn_of_device(device, "torch_recovery")
     background.wait()
-    request = Request(type(obj).__name__, obj, Entry.at(path), torch_recovery, end_of_epoch)
-    with reporting_changes(plan := LoadPlan([request], StreamOptions())):
-        plan.run()
+    with reading_buckets([path]):
+        request = Request(type(obj).__name__, obj, Entry.at(path), torch_recovery, end_of_epoch)
+        with reporting_changes(plan := LoadPlan([request], StreamOptions())):
+            plan.run()
 
 
 def is_torch_recovery(hook: object) -> bool:
@@ -230,17 +232,8 @@ class Loader:
                 stored.record(error.damage)
             raise
         except OSError as error:
-            place = (
-                Path(os.fsdecode(error.filename))
-                if isinstance(error.filename, str | Path)
-                else None
-            )
-            if not (
-                is_stale(error)
-                and place
-                and place.parent == stored.path
-                and place.name in stored.names
-            ):
+            place = Path(error.filename if isinstance(error.filename, str | Path) else "")
+            if not (is_stale(error) and place.parent == stored.path and place.name in stored.names):
                 raise
             raise _vanished(stored, place) from None
         if self.options.verify:

@@ -25,7 +25,9 @@ from lowmem_ckpt.state.keys import is_skipped
 from lowmem_ckpt.state.module_check import all_expected_keys, load_strictly
 from lowmem_ckpt.state.modules import standing_in
 from lowmem_ckpt.state.transfer import Report, Transfer
-from lowmem_ckpt.store.checkpoint import Entry
+from lowmem_ckpt.storage.urls import is_url, url_of
+from lowmem_ckpt.store.checkpoint import SUFFIX, Entry
+from lowmem_ckpt.store.mirror.view import reading_buckets
 from lowmem_ckpt.streaming.options import DEFAULT_BUFFER_SIZE, StreamOptions, as_list, read_options
 
 logger = logging.getLogger(__name__)
@@ -40,7 +42,8 @@ class Pretrainer(parameter_transfer.Pretrainer):
     """SpeechBrain's pretrainer, which checks all files first and then streams them in place.
 
     It needs `buffer_size` and a small constant on the host. The first five arguments are
-    SpeechBrain's, and `buffer_size` and `verify` are as for `Checkpointer`.
+    SpeechBrain's, and `buffer_size`, `verify` and `storage_options` are as for `Checkpointer`.
+    A path may be a URL in a bucket. That file is not collected, but read where it is.
 
     Arguments
     ---------
@@ -51,6 +54,7 @@ class Pretrainer(parameter_transfer.Pretrainer):
     # Defaults, since `install()` also converts instances that exist already.
     _stream_options = StreamOptions()
     _verify_first = False
+    _storage_options: Mapping[str, Any] | None = None
     _skip: Mapping[str | None, list[str]] = types.MappingProxyType({})
     # What `load_collected` was given, on its way past SpeechBrain's method.
     _skip_of_call: Skip = None
@@ -66,7 +70,9 @@ class Pretrainer(parameter_transfer.Pretrainer):
         skip: Skip = None,
         buffer_size: int | str = DEFAULT_BUFFER_SIZE,
         verify: bool | Literal["first"] = True,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        self._storage_options = storage_options
         self._stream_options, self._verify_first = read_options(buffer_size, verify)
         self._skip = _by_loadable(skip)
         super().__init__(collect_in, loadables, paths, custom_hooks, conditions)
@@ -74,13 +80,32 @@ class Pretrainer(parameter_transfer.Pretrainer):
     @functools.wraps(parameter_transfer.Pretrainer.collect_files)
     def collect_files(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         background.wait()
-        return super().collect_files(*args, **kwargs)
+        source: Any = args[0] if args else kwargs.get("default_source")
+        if is_url(source):
+            names = [n for n in self.loadables if n not in self.paths and self.is_loadable(n)]
+            self.paths.update({name: str(url_of(source) / f"{name}{SUFFIX}") for name in names})
+        if not (urls := self._in_buckets()):
+            return super().collect_files(*args, **kwargs)
+        others = {name: obj for name, obj in self.loadables.items() if name not in urls}
+        with cleanup.setting(self, "loadables", others):
+            return {**super().collect_files(*args, **kwargs), **urls}
+
+    def _in_buckets(self) -> dict[str, Any]:
+        """SpeechBrain takes the path of a "local" loadable as it is."""
+        urls = {n: path for n, path in self.paths.items() if is_url(path) and self.is_loadable(n)}
+        self.is_local.extend(name for name in urls if name not in self.is_local)
+        return urls
 
     @guarded
     def load_collected(self, device: Any = hooks.NO_DEVICE, *, skip: Skip = None) -> None:
         """Load the files that were collected. `skip` adds to the constructor's."""
         hooks.warn_of_device(device, "load_collected")
-        with cleanup.setting(self, "_skip_of_call", skip):
+        # Recipes collect on the main process alone.
+        urls, buffer_size = self._in_buckets().values(), self._stream_options.buffer_size
+        with (
+            cleanup.setting(self, "_skip_of_call", skip),
+            reading_buckets(urls, self._storage_options, buffer_size),
+        ):
             super().load_collected()
 
     def _call_load_hooks(self, paramfiles: Mapping[str, Any]) -> None:
@@ -154,9 +179,10 @@ def torch_parameter_transfer(
     hooks.warn_of_device(device, "torch_parameter_transfer")
     skipping = Skipping(skip)
     background.wait()
-    requests = streamed_requests(type(obj).__name__, obj, path, [skipping])
-    with reporting_changes(plan := LoadPlan(requests, StreamOptions())):
-        plan.run()
+    with reading_buckets([path]):
+        requests = streamed_requests(type(obj).__name__, obj, path, [skipping])
+        with reporting_changes(plan := LoadPlan(requests, StreamOptions())):
+            plan.run()
     skipping.warn_of_unused()
 
 

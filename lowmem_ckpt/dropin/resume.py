@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,18 @@ from speechbrain.utils.checkpoints import Checkpoint
 from lowmem_ckpt import cleanup
 from lowmem_ckpt.dropin import ranks
 from lowmem_ckpt.dropin.load import Loader, reporting_changes
-from lowmem_ckpt.errors import CheckpointError, Damage, DamagedCheckpointError, replaced
+from lowmem_ckpt.errors import (
+    BucketError,
+    CheckpointError,
+    Damage,
+    DamagedCheckpointError,
+    replaced,
+)
 from lowmem_ckpt.state.sharded import is_sharded
-from lowmem_ckpt.store import publishing
+from lowmem_ckpt.storage.urls import is_url
 from lowmem_ckpt.store.checkpoint import StoredCheckpoint, unixtime_of
+from lowmem_ckpt.store.mirror import download
+from lowmem_ckpt.store.names import Identity
 
 Predicate = Callable[[Checkpoint], bool]
 
@@ -32,6 +40,7 @@ def load_named(loader: Loader, checkpoint: Checkpoint) -> None:
     """Load one checkpoint. Where it goes into sharded state, all ranks raise or none."""
 
     def load() -> None:
+        download.fetch(checkpoint.paramfiles)
         loader.load(checkpoint, loader.read(checkpoint))
 
     def damage(error: Exception) -> str | None:
@@ -65,12 +74,12 @@ class Resume:
         self,
         loader: Loader,
         root: Path,
-        ignores_others: bool,
+        scan: Callable[[Path], list[StoredCheckpoint]],
         is_candidate: Predicate,
         find: Callable[[Predicate], Checkpoint | None],
         load: Callable[[Checkpoint], None],
     ) -> None:
-        self._loader, self._root, self._ignores_others = loader, root, ignores_others
+        self._loader, self._root, self._scan = loader, root, scan
         self._is_candidate, self._find, self._load = is_candidate, find, load
         self._data_loaders = {
             r.name: r.obj for r in loader.recoverables if isinstance(r.obj, _DATA_LOADERS)
@@ -106,7 +115,7 @@ class Resume:
 
     def scan(self, root: Path) -> list[StoredCheckpoint]:
         """What `find` lists is kept for the load, so that a folder is read once."""
-        self._scans[root] = self._loader.scan(root, self._ignores_others)
+        self._scans[root] = self._scan(root)
         return self._scans[root]
 
     def _scanned(self, root: Path) -> list[StoredCheckpoint]:
@@ -127,11 +136,25 @@ class Resume:
         self.changed = list(dict.fromkeys([*self.changed, *names]))
 
     def _next(self) -> Checkpoint | None:
+        """A download that fails has changed nothing, so any rank can go on to the next alone."""
+        while (chosen := self._best()) and isinstance(chosen.paramfiles, download.Files):
+            try:
+                chosen.paramfiles.fetch()
+            except CheckpointError as error:
+                if isinstance(error, BucketError):
+                    raise
+            # Now it is listed as damaged, or not at all, or like any other on the disk.
+            self._races += 1
+            if self._races > _MAX_RACES:
+                raise replaced(chosen.path)
+        return chosen
+
+    def _best(self) -> Checkpoint | None:
         self._scans.clear()
         chosen = self._find(lambda c: c.path not in self._failed)
         for stored in self._scanned(self._root):
             if stored.damage and (not stored.meta or self._is_candidate(as_checkpoint(stored))):
-                seen = {stored.path / name: cause for name, cause in stored.damage.items()}
+                seen = {stored.origin / name: cause for name, cause in stored.damage.items()}
                 self._causes = {**seen, **self._causes}
         if chosen and chosen.path in self._failed:  # A subclass's choice.
             raise _all_damaged(self._causes)
@@ -165,7 +188,7 @@ class Resume:
         for path in self._causes.keys() - self._warned:
             warnings.warn(
                 f"{path} is damaged: {self._causes[path]}. Its checkpoint is skipped, and stays "
-                "on disk.",
+                f"{'in the bucket' if is_url(path) else 'on disk'}.",
                 stacklevel=6,
             )
             self._warned.add(path)
@@ -212,15 +235,15 @@ class JointResume(Resume):
         proposal: list[Checkpoint | None] = []
         ranks.together(lambda: proposal.append(Resume._next(self)))
         (chosen,) = proposal
-        choice = chosen and _identity(chosen.path, chosen.meta)
+        choice = chosen and Identity.of(chosen.path, chosen.meta)
         answers = ranks.exchange((choice, self._causes))
         for _, causes in answers:
             self._causes = {**causes, **self._causes}
         return chosen, [choice for choice, _ in answers]
 
-    def _held(self, chosen: Checkpoint | None) -> dict[tuple[str, float], Path]:
+    def _held(self, chosen: Checkpoint | None) -> dict[Identity, Path]:
         return {
-            _identity(stored.path, stored.meta): stored.path
+            Identity.of(stored.path, stored.meta): stored.path
             for stored in (self._scanned(chosen.path.parent) if chosen else ())
             if not stored.damage and stored.path not in self._failed
         }
@@ -266,11 +289,6 @@ class JointResume(Resume):
 
 def _damage_in(error: Exception) -> Damage | None:
     return error.damage if isinstance(error, CheckpointError) else None
-
-
-def _identity(path: Path, meta: Mapping[str, Any]) -> tuple[str, float]:
-    """The same on each node, even if one has moved its copy aside to reuse the name."""
-    return publishing.original_name(path.name), meta["unixtime"]
 
 
 def _list(causes: dict[Path, str]) -> str:

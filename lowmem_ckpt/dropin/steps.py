@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,6 +30,7 @@ from lowmem_ckpt.state.modules import (
 )
 from lowmem_ckpt.state.optimizers import check_optimizer, restore_optimizer
 from lowmem_ckpt.state.sharded import is_sharded
+from lowmem_ckpt.storage.urls import path_of
 from lowmem_ckpt.store.checkpoint import Entry
 from lowmem_ckpt.streaming.options import StreamOptions
 
@@ -68,7 +68,7 @@ class Step:
 
     def size(self) -> int:
         """About how many bytes this rank will read."""
-        path = Path(self.path)
+        path = path_of(self.path)
         if not is_sharded_folder(path):
             return storage.at(path).status(path).size
         # One file stands for all, which thousands of ranks should not each look at.

@@ -152,7 +152,8 @@ def read_records(source: Source, limited: bool = True, derive: bool = False) -> 
     unread where torch's padding would make the record end just where the next one starts.
     """
     directory = Directory(source, limited)
-    spacing = -(-directory.rough_count // _SAMPLES) if derive else 1
+    samples = 1 if source.is_remote else _SAMPLES
+    spacing = -(-directory.rough_count // samples) if derive else 1
     records: dict[str, Record] = {}
     unread: list[_Header] = []
     derived: list[tuple[Record, int]] = []

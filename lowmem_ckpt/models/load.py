@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -20,6 +19,8 @@ from lowmem_ckpt.models.weights import Weight, has_plain_storage
 from lowmem_ckpt.state.mismatch import mismatch
 from lowmem_ckpt.state.module_check import walk
 from lowmem_ckpt.state.modules import fill_module
+from lowmem_ckpt.storage.urls import path_of
+from lowmem_ckpt.store.mirror.view import reading_buckets
 from lowmem_ckpt.streaming.memory import ALIGNMENT, allocate
 from lowmem_ckpt.streaming.stored import contiguous_stride, is_dense
 
@@ -37,12 +38,14 @@ def load_model(
     device_map: DeviceMap = None,
     max_memory: Mapping[Any, int | float | str] | None = None,
     strict: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> UnmatchedKeys:
     """Fill `model` from a file, a checkpoint folder or a Hugging Face folder.
 
     Weights on `meta` are created once, on their device and in the model's dtype. The others are
     overwritten in place. Beyond the weights, the host needs at most 64 MiB.
 
+    `path` may be a URL in a bucket, for which `storage_options` are as for `Checkpointer`.
     `device_map` is a device, a dict from module names to devices, or "auto" for what
     `plan_placement` makes of `max_memory`. With `strict=False`, keys that only the model or only
     the file has are returned instead of raised, but nothing may stay on `meta`.
@@ -59,9 +62,10 @@ def load_model(
         raise TypeError(f"load_model fills a torch.nn.Module, not a {type(model).__name__}")
     background.wait()
     with collector_paused(), contextlib.ExitStack() as stack:
+        stack.enter_context(reading_buckets([path], storage_options))
         names = Names(model)
         children = torch_private.children(model)
-        files = open_model_files(Path(path).expanduser(), names.rate, children, stack)
+        files = open_model_files(path_of(path).expanduser(), names.rate, children, stack)
         fit = Fit(names, files, strict)
         layout = Layout(model, fit.weights, device_map, max_memory)
         unsourced = [w for w in fit.weights if not fit.has_values(w) and w.first.is_meta]

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from lowmem_ckpt import cleanup
-from lowmem_ckpt.errors import AnyPath
+from lowmem_ckpt.errors import AnyPath, CheckpointError
 from lowmem_ckpt.storage.interface import Listed, Sink, Source, Status, Storage, is_unsupported
 from lowmem_ckpt.storage.local import LocalStorage
+from lowmem_ckpt.storage.urls import is_url, url_of
 from lowmem_ckpt.threads import closing_surely, uninterrupted
 
 T = TypeVar("T")
@@ -23,10 +24,30 @@ T = TypeVar("T")
 _LOCAL = LocalStorage()
 _WRITE_ATTEMPTS = 30
 
+# The buckets that calls are reading from, by their URLs.
+_mounts: list[tuple[str, Storage]] = []
+
 
 def at(path: AnyPath) -> Storage:
     """Return the storage that holds `path`."""
-    return _LOCAL
+    if not is_url(path):
+        return _LOCAL
+    bucket = url_of(path).bucket
+    for name, place in _mounts[::-1]:
+        if name == bucket:
+            return place
+    raise CheckpointError(
+        f"{path} is in a bucket, and a local path is needed here. To keep checkpoints in a bucket, "
+        "give the Checkpointer a `mirror=`."
+    )
+
+
+@contextlib.contextmanager
+def mounted(bucket: str, place: Storage) -> Iterator[None]:
+    mount = bucket, place
+    with cleanup.always(lambda: _mounts.remove(mount) if mount in _mounts else None):
+        _mounts.append(mount)
+        yield
 
 
 def status(path: AnyPath, follow_links: bool = True) -> Status | None:

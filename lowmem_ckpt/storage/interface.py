@@ -41,6 +41,11 @@ class Listed(NamedTuple):
 class Source(abc.ABC):
     """An open file, which any thread can read at any position."""
 
+    # If so, it is best read by one thread, from its start to its end.
+    is_remote = False
+    # Of all its bytes, if its place keeps that.
+    crc32: int | None = None
+
     def __init__(self, path: AnyPath, status: Status) -> None:
         self.path, self.status, self.size = path, status, status.size
         self._start: bytearray | None = None
@@ -151,7 +156,7 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     def delete(self, path: AnyPath, is_folder: bool = False) -> None:
-        """Delete a file, a link or an empty folder."""
+        """Delete a file, a link or an empty folder. A bucket deletes a checkpoint as a whole."""
 
     # A place with no folders, links or cache has nothing to do for these.
 
@@ -164,6 +169,12 @@ class Storage(abc.ABC):
     def resolve(self, path: AnyPath) -> Path:
         """Return the path with no link in it."""
         return Path(path)
+
+    def refresh(self, folder: AnyPath) -> None:  # noqa: B027
+        """Forget what was listed."""
+
+    def reclaim(self, folder: AnyPath) -> None:  # noqa: B027
+        """Free the space of what was deleted."""
 
     def can_write(self, path: AnyPath) -> bool:
         return True

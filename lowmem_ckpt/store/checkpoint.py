@@ -6,7 +6,7 @@ import errno
 import logging
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from lowmem_ckpt import cleanup, storage
 from lowmem_ckpt.errors import AnyPath, CheckpointError, Damage, damaged, replaced
 from lowmem_ckpt.formats.kinds import is_sharded_folder, kind_of
 from lowmem_ckpt.storage.interface import Source, Status
+from lowmem_ckpt.storage.urls import is_url, path_of
 from lowmem_ckpt.store import damage, manifest, meta
 from lowmem_ckpt.store.manifest import Change, FileInfo, Manifest
 from lowmem_ckpt.streaming.options import StreamOptions
@@ -49,9 +50,11 @@ class StoredCheckpoint:
     ) -> None:
         """Given the `names` that matter, the folder is not listed."""
         self.path = path
+        # Where it is, which for a mirrored one is not yet its path.
+        self.origin = path
         self.names = frozenset(storage.listing(path)) if names is None else names
         # By the name of the recoverable.
-        self.files = files_of(path, sorted(self.names))
+        self.files: MutableMapping[str, Path] = files_of(path, sorted(self.names))
         # Empty if it cannot be read.
         self.meta: dict[str, Any] = {}
         self.manifest: Manifest | None = None
@@ -178,7 +181,7 @@ class Entry:
     def __init__(self, checkpoint: StoredCheckpoint, place: Path, path: Any = None) -> None:
         """`place` is in the checkpoint's folder. `path` is the caller's name for it."""
         self.checkpoint = checkpoint
-        self.path = place if path is None else path
+        self.path = place if path is None or is_url(path) else path
         self.is_edited = False
         # Set by a reader that can do without the rest.
         self.may_lack_rest = False
@@ -189,7 +192,7 @@ class Entry:
     @classmethod
     def at(cls, path: Any, known: StoredCheckpoint | None = None) -> "Entry":
         """Return the entry for any path. It may lie in a checkpoint, or be a link into one."""
-        place = Path(path)
+        place = path_of(path)
         if known and place.parent == known.path:
             return cls(known, place, path)
         entry = cls(around(place), place, path)

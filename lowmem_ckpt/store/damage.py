@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lowmem_ckpt import storage
+from lowmem_ckpt.errors import BucketError
 
 FILE_NAME = "DAMAGED.json"
 
@@ -55,7 +56,7 @@ class DamageLog:
             else:
                 storage.delete_file(folder / FILE_NAME)
             self._unwritten.pop(folder, None)
-        except OSError:
+        except (BucketError, OSError):
             self._unwritten[folder] = notes
 
 

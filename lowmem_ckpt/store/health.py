@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from lowmem_ckpt import storage
 from lowmem_ckpt.errors import AnyPath, CheckpointError, DamagedCheckpointError
 from lowmem_ckpt.formats import safetensors_header, zip_reader
 from lowmem_ckpt.formats.kinds import Kind, kind_of
+from lowmem_ckpt.storage import urls
 from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.store import arrival, manifest, meta
 from lowmem_ckpt.store.checkpoint import PREFIX, STAMPED, SUFFIX, StoredCheckpoint, is_stale
@@ -53,7 +53,7 @@ def scan(
 
 def scan_one(path: Path) -> StoredCheckpoint:
     """Describe one folder of files. It need not have a checkpoint's name, or any meta."""
-    checkpoint, absolute = StoredCheckpoint(path), Path(os.path.abspath(path))
+    checkpoint, absolute = StoredCheckpoint(path), urls.absolute(path)
     neighbours = []
     if absolute.name.startswith(PREFIX):
         # They tell whether it is torn, but need not be readable.
@@ -227,7 +227,8 @@ def _guess_needs(checkpoints: list[StoredCheckpoint]) -> Needs:
     # The older checkpoints that showed the latest to be torn may have gone since.
     required.update(n.removesuffix(SUFFIX) for c in checkpoints[-1:] for n in c.recorded)
     never_empty = set(USUAL_NAMES)
-    for checkpoint in checkpoints:
+    # A manifest tells what is cut short, so nothing need be downloaded.
+    for checkpoint in (c for c in checkpoints if not (c.manifest and urls.is_url(c.path))):
         for name in checkpoint.files.keys() - never_empty:
             with contextlib.suppress(OSError):
                 if checkpoint.entry(name).holds_tensors():

@@ -133,7 +133,7 @@ def compare(source: Source, info: FileInfo | None) -> Change:
     status = source.status
     if is_cut(source, info):
         return Change.CUT
-    if (status.size, status.mtime_ns) == (info.size, info.mtime_ns):
+    if (status.size, status.mtime_ns) == (info.size, info.mtime_ns) or source.crc32 == info.crc32:
         return Change.DECAYED
     # A file that was put in the place of a link is writable, and has one name.
     signs = status.inode == info.link_inode, not status.mode & stat.S_IWUSR

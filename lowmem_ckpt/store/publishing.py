@@ -17,6 +17,7 @@ from typing import Any
 from lowmem_ckpt import storage
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.storage.interface import BytesSource, is_unsupported
+from lowmem_ckpt.storage.urls import is_url
 from lowmem_ckpt.store import claims, in_place, manifest, meta, user_files
 from lowmem_ckpt.store.checkpoint import PREFIX, unixtime_of
 from lowmem_ckpt.threads import uninterrupted
@@ -245,12 +246,6 @@ class Staged:
             self._claim.release()
 
 
-def original_name(name: str) -> str:
-    """The name of a checkpoint that is listed under another while a save reuses its own."""
-    replaced = _REPLACED.fullmatch(name)
-    return replaced[1] if replaced else name
-
-
 def wait_for(root: Path, token: str, between_looks: Callable[[], None] = lambda: None) -> None:
     """Return once no other process works under `token`."""
     pause = _POLL_SECONDS * (1 if storage.at(root).is_like_a_disk(root) else 25)
@@ -280,6 +275,10 @@ def _failure_note(root: Path, token: str) -> Path:
 @uninterrupted
 def delete(folder: Path) -> None:
     """Delete a checkpoint. This needs no free space, and a kill leaves no part of it listed."""
+    if is_url(folder):
+        with contextlib.suppress(FileNotFoundError):
+            storage.at(folder).delete(folder, is_folder=True)
+        return
     trash = folder.parent / f"{_TRASH}{claims.new_token()}"
     try:
         if not rename_in_one_step(folder, trash):
@@ -319,6 +318,8 @@ def link_target(link: Path, folder: Path) -> Path:
 
 def clear_leftovers(root: Path) -> None:
     """Finish what killed saves and deletions left. What cannot be cleared stops no save."""
+    if is_url(root):
+        return storage.at(root).reclaim(root)
     for name in storage.listing(root):
         try:
             _clear(root, name)

@@ -121,6 +121,8 @@ class Reader:
         budget, total = self._options.buffer_size, sum(record.size for record in plan.records)
         # A deflated record can only be read in order.
         is_serial = any(record.deflated_size is not None for record in plan.records)
+        if self._source.is_remote:  # It has threads of its own, and the rest of the budget.
+            budget, is_serial = max(1, budget // 4), True
         if plan.devices:
             conversions = [(target, stored.stride) for stored, target in plan.device_conversions]
             is_serial = is_serial or prefer_one_lane(conversions, total)

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from lowmem_ckpt.errors import CheckpointError, UnsafeCheckpointError, UsageErro
 from lowmem_ckpt.formats.tree import as_stored_tensor
 from lowmem_ckpt.formats.writing import UnwritableError, prepare
 from lowmem_ckpt.state import frozen
+from lowmem_ckpt.storage import urls
 from lowmem_ckpt.store import health, manifest, meta, publishing
 from lowmem_ckpt.store.checkpoint import PREFIX, REST_SUFFIX, SUFFIX, Entry, StoredCheckpoint
 from lowmem_ckpt.store.retention import AVERAGE_OF
@@ -163,7 +163,7 @@ def _meta_of(sources: list[StoredCheckpoint]) -> dict[str, Any]:
     unixtime = math.nextafter(first.get("unixtime", time.time()), -math.inf)
     # Some recipes' predicates fail on a checkpoint without an epoch.
     kept: dict[str, Any] = {key: first[key] for key in ("end-of-epoch", "epoch") if key in first}
-    names = [Path(os.path.abspath(source.path)).name for source in sources]
+    names = [urls.absolute(source.path).name for source in sources]
     return {"unixtime": unixtime, "end-of-epoch": True, **kept, AVERAGE_OF: names}
 
 

@@ -14,14 +14,16 @@ from typing import Any
 import torch
 
 from lowmem_ckpt import storage
-from lowmem_ckpt.errors import CheckpointError, UsageError
+from lowmem_ckpt.errors import CheckpointError, UsageError, damaged
 from lowmem_ckpt.formats import safetensors_file, tree
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.writing import UnwritableError, prepare, write_file
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.module_check import EXTRA_STATE
-from lowmem_ckpt.store import health, meta
+from lowmem_ckpt.storage import urls
+from lowmem_ckpt.store import copying, health, meta, publishing
 from lowmem_ckpt.store.checkpoint import PREFIX, SUFFIX, Entry, as_far_as_readable
+from lowmem_ckpt.store.names import Identity
 from lowmem_ckpt.streaming.options import StreamOptions, parse_size
 from lowmem_ckpt.streaming.segments import CHUNK_BYTES, Produced
 from lowmem_ckpt.streaming.stored import StoredTensor, contiguous_stride, same_layout
@@ -138,6 +140,28 @@ def export(request: Request, on_progress: Callable[[int], object]) -> Report:
             written = _write_folder(inputs, states, request, options)
         report.files = {path: storage.size_of(path) for path in written}
     return report
+
+
+def export_whole(request: Request, on_progress: Callable[[int], object]) -> Report:
+    source, root = request.checkpoint, request.output
+    if any(
+        (request.only, request.dtype, request.max_shard_size, request.strip_prefix, request.untie)
+    ):
+        raise UsageError("--whole changes nothing, so it goes with no option but --force.")
+    if is_one_file(source) or not storage.exists(source / meta.FILE_NAME):
+        raise UsageError(f"{source} is not one checkpoint. `list` shows those in a folder.")
+    stored = health.scan_one(source)
+    stored.require_known_format()
+    for name, cause in stored.damage.items() if not health.may_be_whole(stored) else ():
+        raise damaged(source / name, cause)
+    require_folder(root)
+    if storage.exists(root / meta.FILE_NAME):
+        raise UsageError(f"{root} is a checkpoint. Export to another folder.")
+    name = Identity.of(urls.absolute(source), stored.meta).name
+    _to_replace(root, [name], [Input(name, source, None)], request.force)
+    with contextlib.closing(publishing.Staged(root, name.removeprefix(f"{PREFIX}+"))) as staged:
+        path = copying.copy(stored, staged, on_progress)
+    return Report(sorted(stored.files), {path: storage.size_of(path)})
 
 
 def _check_output(request: Request, is_safetensors: bool) -> None:

@@ -84,6 +84,8 @@ class Plan:
             yield f"{name} is the one that a resume takes. --latest 1 keeps it."
 
     def apply(self) -> None:
+        root = self._checkpoints[0].path.parent
+        storage.at(root).refresh(root)
         for step in self.steps:
             stored = step.stored
             # A save of plain SpeechBrain that is still going on looks damaged.
@@ -96,7 +98,7 @@ class Plan:
         health.record_torn(staying)
         for stored in filter(self._verdicts.__contains__, staying):
             verify.record(stored, self._verdicts[stored])
-        publishing.clear_leftovers(self._checkpoints[0].path.parent)
+        publishing.clear_leftovers(root)
         # The damaged first: one that is torn would pass for whole without the older ones.
         for step in sorted(self.steps, key=lambda step: not step.stored.damage):
             if step.action == DELETE:
@@ -106,6 +108,7 @@ class Plan:
                 _strip(step.stored, step.parts)
             if step.action != DELETE and not storage.is_link(step.stored.path):
                 publishing.clear_leftovers(step.stored.path)
+        storage.at(root).reclaim(root)
 
     def _to_read(self) -> list[StoredCheckpoint]:
         if self._request.removes_damaged:

@@ -1,10 +1,8 @@
 """Reads files to their end, and says what is wrong with each."""
 
-import contextlib
 import enum
 import logging
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,7 +23,7 @@ from lowmem_ckpt.store.checkpoint import (
 )
 from lowmem_ckpt.store.manifest import FileInfo
 from lowmem_ckpt.streaming.options import StreamOptions, parse_size, thread_count
-from lowmem_ckpt.threads import run_on_threads
+from lowmem_ckpt.threads import in_parallel
 from lowmem_ckpt.tools import choosing
 
 logger = logging.getLogger(__name__)
@@ -200,24 +198,18 @@ class Verifier:
 
     def _crc32_between(self, source: Source, start: int, end: int) -> int:
         ranges = [(at, min(at + _RANGE, end)) for at in range(start, end, _RANGE)]
-        unread, reporting = deque(ranges), threading.Lock()
-        parts: dict[int, int] = {}
+        reporting = threading.Lock()
 
-        def read() -> None:
-            with contextlib.suppress(IndexError):  # No range is left.
-                while True:
-                    first, last = unread.popleft()
-                    parts[first] = manifest.crc32_of(source, first, last)
-                    with reporting:
-                        self.on_progress(last - first)
+        def read(span: tuple[int, int]) -> int:
+            crc = manifest.crc32_of(source, *span)
+            with reporting:
+                self.on_progress(span[1] - span[0])
+            return crc
 
-        if len(ranges) > 1:
-            run_on_threads(read, min(thread_count(), len(ranges)), stop=unread.clear)
-        else:
-            read()
+        parts = in_parallel(read, ranges, 1 if source.is_remote else thread_count())
         crc = 0
         for first, last in ranges:
-            crc = zlib_ng.crc32_combine(crc, parts[first], last - first)
+            crc = zlib_ng.crc32_combine(crc, parts[first, last], last - first)
         return crc
 
 

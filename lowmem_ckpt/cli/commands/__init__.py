@@ -5,10 +5,26 @@ Here are the arguments that they share.
 """
 
 import argparse
+from pathlib import Path
 
 from lowmem_ckpt.errors import UsageError
+from lowmem_ckpt.storage.urls import is_url, path_of
 from lowmem_ckpt.store.checkpoint import SUFFIX
 from lowmem_ckpt.store.retention import Order
+
+
+def path(text: str) -> Path:
+    """It may be a URL in a bucket."""
+    try:
+        return path_of(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def local_path(text: str) -> Path:
+    if is_url(text):
+        raise argparse.ArgumentTypeError("it has to be a local path, and no URL")
+    return Path(text)
 
 
 def add_keys(parser: argparse.ArgumentParser) -> None:

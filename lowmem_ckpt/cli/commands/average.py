@@ -6,7 +6,6 @@ gets the other files of the first checkpoint, so that the recipe's checkpointer 
 """
 
 import argparse
-from pathlib import Path
 
 from lowmem_ckpt import storage
 from lowmem_ckpt.cli import commands, output
@@ -19,13 +18,23 @@ EXAMPLE = "lowmem-ckpt average results/save --best 5 --min-key WER --output mode
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "sources", nargs="+", type=Path, metavar="PATH", help="a folder of checkpoints, or each one"
+        "sources",
+        nargs="+",
+        type=commands.path,
+        metavar="PATH",
+        help="a folder of checkpoints, or each one",
     )
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--latest", type=commands.count, metavar="N", help="take the N latest")
     which.add_argument("--best", type=commands.count, metavar="N", help="take the N best by a key")
     commands.add_keys(parser)
-    add("-o", "--output", type=Path, required=True, help="a file, a checkpoint or a folder")
+    add(
+        "-o",
+        "--output",
+        type=commands.local_path,
+        required=True,
+        help="a file, a checkpoint or a folder",
+    )
     commands.add_names(parser, "--only", "the recoverables to average (default: all modules)")
     commands.add_names(parser, "--without", "those to leave out, such as the optimizer")
     add("--force", action="store_true", help="replace OUTPUT")

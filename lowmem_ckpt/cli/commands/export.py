@@ -3,12 +3,13 @@
 An OUTPUT that ends in .safetensors gets that format. Above --max-shard-size it becomes numbered
 shards with an index, as transformers reads them. With several recoverables, each key starts
 with its recoverable's name. Any other OUTPUT is a folder with one NAME.ckpt for each, which
-plain SpeechBrain's Pretrainer reads.
+plain SpeechBrain's Pretrainer reads. With --whole, the checkpoint is copied as it is into the
+folder OUTPUT, from which a Checkpointer can then resume. That is the way out of a mirror.
 """
 
 import argparse
-from pathlib import Path
 
+from lowmem_ckpt.cli import commands
 from lowmem_ckpt.cli.output import OK, one_line, print_json, progress, size_text, warn
 from lowmem_ckpt.streaming.options import parse_size
 
@@ -20,8 +21,13 @@ _SHORT_DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", type=Path, metavar="CKPT", help="a checkpoint, or one file of tensors")
-    add("output", type=Path, metavar="OUTPUT", help="NAME.safetensors, or a folder")
+    add(
+        "checkpoint",
+        type=commands.path,
+        metavar="CKPT",
+        help="a checkpoint, or one file of tensors",
+    )
+    add("output", type=commands.local_path, metavar="OUTPUT", help="NAME.safetensors, or a folder")
     add(
         "--only",
         nargs="+",
@@ -33,12 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-shard-size", type=_size, metavar="SIZE", help="of tensor data (default: 5GB)")
     add("--strip-prefix", metavar="PREFIX", help='take it off the keys that have it, e.g. "model."')
     add("--untie", action="store_true", help="write tied weights under each of their names")
+    add("--whole", action="store_true", help="copy the checkpoint as it is, into OUTPUT")
     add("--force", action="store_true", help="replace an earlier export")
     add("--json", action="store_true", help="report as JSON")
 
 
 def run(options: argparse.Namespace) -> int:
-    from lowmem_ckpt.tools.export import Request, export
+    from lowmem_ckpt.tools.export import Request, export, export_whole
 
     request = Request(
         options.checkpoint,
@@ -51,7 +58,7 @@ def run(options: argparse.Namespace) -> int:
         options.force,
     )
     with progress("Exporting", None) as on_progress:
-        report = export(request, on_progress)
+        report = (export_whole if options.whole else export)(request, on_progress)
     for warning in report.warnings:
         warn(warning)
     if options.json:

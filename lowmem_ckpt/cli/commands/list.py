@@ -8,7 +8,6 @@ after a load or `verify` has found it.
 import argparse
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from lowmem_ckpt import storage
@@ -22,7 +21,9 @@ EXAMPLE = "lowmem-ckpt list results/save --min-key WER"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="the folder of checkpoints")
+    parser.add_argument(
+        "folder", type=commands.path, metavar="DIR", help="the folder of checkpoints"
+    )
     commands.add_keys(parser)
     parser.add_argument("--json", action="store_true", help="print an array of objects")
 

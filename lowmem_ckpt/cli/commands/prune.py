@@ -5,7 +5,6 @@ read to its end before others go for its sake, and a damaged one never counts as
 """
 
 import argparse
-from pathlib import Path
 
 from lowmem_ckpt.cli import commands, output
 from lowmem_ckpt.errors import UsageError
@@ -16,7 +15,7 @@ EXAMPLE = "lowmem-ckpt prune results/save --best 3 --min-key WER --latest 1 --st
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", type=Path, metavar="DIR", help="the folder of checkpoints")
+    add("folder", type=commands.path, metavar="DIR", help="the folder of checkpoints")
     add("--latest", type=commands.count, metavar="N", help="keep the N latest")
     add("--best", type=commands.count, metavar="N", help="keep the N best by a key")
     commands.add_keys(parser)

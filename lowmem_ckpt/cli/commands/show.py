@@ -13,7 +13,9 @@ EXAMPLE = "lowmem-ckpt show results/save/CKPT+best --only model"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=Path, metavar="CKPT", help="a checkpoint, or one file")
+    parser.add_argument(
+        "path", type=commands.path, metavar="CKPT", help="a checkpoint, or one file"
+    )
     commands.add_names(parser, "--only", "the recoverables to show")
     parser.add_argument("--summary", action="store_true", help="do not list each tensor")
     parser.add_argument("--json", action="store_true", help="print an object")

@@ -5,11 +5,10 @@ lifted. A file that was edited and is valid is no finding.
 """
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from lowmem_ckpt import storage
-from lowmem_ckpt.cli import output
+from lowmem_ckpt.cli import commands, output
 from lowmem_ckpt.tools import verify
 
 EXAMPLE = "lowmem-ckpt verify results/save"
@@ -18,7 +17,11 @@ EXAMPLE = "lowmem-ckpt verify results/save"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "paths", nargs="+", type=Path, metavar="PATH", help="a checkpoint, a folder of them, a file"
+        "paths",
+        nargs="+",
+        type=commands.path,
+        metavar="PATH",
+        help="a checkpoint, a folder of them, a file",
     )
     add("--read-only", action="store_true", help="note nothing in the checkpoints")
     add("--json", action="store_true", help="print an array of objects")

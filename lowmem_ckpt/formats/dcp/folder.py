@@ -24,6 +24,7 @@ from lowmem_ckpt.formats.dcp import index, metadata
 from lowmem_ckpt.formats.dcp.dtensors import box_of
 from lowmem_ckpt.formats.dcp.index import ChunkedTensor, ChunkRead, Contents, Part, parts_of
 from lowmem_ckpt.storage.interface import Source
+from lowmem_ckpt.storage.urls import path_of
 from lowmem_ckpt.streaming.memory import allocate
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.plan import Copy
@@ -99,7 +100,7 @@ class ShardedFolder:
 
     def __init__(self, path: str | os.PathLike[str], options: StreamOptions) -> None:
         self._options = options
-        self._files = Files(Path(path))
+        self._files = Files(path_of(path))
         try:
             self._contents = contents = self._read_contents()
             self._files.expect(contents.file_sizes, contents.file_names)

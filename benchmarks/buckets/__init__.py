@@ -1,0 +1,1 @@
+"""Buckets on localhost, and what is measured on them."""

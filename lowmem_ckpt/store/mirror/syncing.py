@@ -1,0 +1,267 @@
+"""Keeps a mirror up with a folder. Each round compares the two, so it makes up for any before."""
+
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from lowmem_ckpt import background, cleanup
+from lowmem_ckpt.errors import BucketError, CheckpointError, DamagedCheckpointError, OtherRunError
+from lowmem_ckpt.store import health
+from lowmem_ckpt.store.checkpoint import STAMPED, StoredCheckpoint, unixtime_of
+from lowmem_ckpt.store.damage import DamageLog
+from lowmem_ckpt.store.mirror import run_id
+from lowmem_ckpt.store.mirror.dooms import Doom, Dooms, Saves
+from lowmem_ckpt.store.mirror.download import Mirrored, download
+from lowmem_ckpt.store.mirror.records import Record
+from lowmem_ckpt.store.mirror.remote import Remote, Survey
+from lowmem_ckpt.store.mirror.upload import upload
+from lowmem_ckpt.store.names import Identity
+
+logger = logging.getLogger(__name__)
+
+# Before each further attempt, in seconds. obstore has retried each request by then.
+PAUSES = (0.2, 1.0)
+# So long a deletion waits for the first word from the bucket.
+_FIRST_CONTACT_SECONDS = 3.0
+
+
+class Mirror:
+    """Every rank lists and downloads. Only one makes the calls that upload or delete."""
+
+    def __init__(self, root: Path, remote: Remote, buffer_size: int) -> None:
+        self._root, self._remote, self._buffer_size = root, remote, buffer_size
+        self._needs = health.Needs()
+        self._last: Survey | None = None
+        self._is_another_runs = False
+        self._has_tried = False
+        self._dooms = Dooms()
+        # What the main process is about to delete, on the other ranks.
+        self.doomed_elsewhere: set[Identity] = set()
+        # What this process has saved under a given name, and has yet to upload whatever its time.
+        self._unsent: dict[Identity, object] = {}
+        # What downloads have found, since this user may not be allowed to note it in the bucket.
+        self._damage: dict[Record, dict[str, str]] = {}
+        self._log = DamageLog()
+        self._has_collected = False
+        self._worker = background.Worker(self._sync)
+
+    def before_save(self) -> None:
+        run_id.note_if_empty(self._root, self._remote.url)
+
+    def saved(self, identity: Identity, needs: health.Needs) -> None:
+        if not STAMPED.fullmatch(identity.name):
+            self._dooms.pardon(identity)
+            self._unsent[identity] = object()
+        self.catch_up(needs)
+
+    def catch_up(self, needs: health.Needs) -> None:
+        self._needs = needs
+        self._worker.wake()
+
+    @contextlib.contextmanager
+    def deleting(self, doomed: Iterable[Identity], kept: Iterable[Identity]) -> Iterator[None]:
+        """Delete them from the disk inside. They go from the mirror once it has the `kept`."""
+        doom = Doom(set(doomed), set(kept))
+
+        def release() -> None:
+            doom.is_ready = True
+            self._worker.wake()
+
+        with cleanup.always(release):
+            self._dooms.add(doom)
+            yield
+
+    def doomed(self) -> set[Identity]:
+        return self._dooms.doomed() | self.doomed_elsewhere
+
+    def wait(self) -> None:
+        self._worker.wait()
+
+    def times(self) -> list[float]:
+        """Of the sound checkpoints that the bucket had when last seen."""
+        return (
+            [r.unixtime for r in self._last.current().values() if not r.damage]
+            if self._last
+            else []
+        )
+
+    def catch_up_if_behind(self, needs: health.Needs) -> None:
+        """A kill may have cut an upload off. If none has, keys that only read must be enough."""
+        local = health.scan(self._root, needs, self._log)
+        if self._last and self._missing(local, self._last, self.doomed()):
+            self.catch_up(needs)
+
+    # Listing
+
+    def with_current(
+        self, local: list[StoredCheckpoint], is_certain: bool
+    ) -> list[StoredCheckpoint]:
+        """Add those that only the mirror has. Unless `is_certain`, an earlier answer will do."""
+        doomed = self.doomed()
+        try:
+            return self._merged(local, doomed, self._survey())
+        except BucketError as error:
+            if is_certain or not self._last:
+                raise
+            logger.warning("%s Its checkpoints are listed as they were last seen.", error)
+        return self._merged(local, doomed, self._last)
+
+    def with_last_seen(
+        self, local: list[StoredCheckpoint], needs: health.Needs
+    ) -> list[StoredCheckpoint]:
+        """This waits for no request, but for a short while for the very first."""
+        if not self._has_tried:
+            self.catch_up(needs)
+            deadline = time.monotonic() + _FIRST_CONTACT_SECONDS
+            while not self._has_tried and time.monotonic() < deadline:
+                time.sleep(0.002)
+            self._has_tried = True
+        if self._is_another_runs:
+            self._survey()  # It raises, unless the user has settled that.
+        return self._merged(local, self.doomed(), self._last)
+
+    def _survey(self, may_begin: bool = False) -> Survey:
+        try:
+            survey = self._note(run_id.join(self._root, self._remote, may_begin))
+            self._is_another_runs = False
+            return survey
+        except OtherRunError:
+            self._is_another_runs, self._last = True, None
+            raise
+        finally:
+            self._has_tried = True
+
+    def _note(self, survey: Survey) -> Survey:
+        if not self._last or survey.number > self._last.number:
+            self._last = survey
+        return survey
+
+    def _merged(
+        self, local: list[StoredCheckpoint], doomed: set[Identity], survey: Survey | None
+    ) -> list[StoredCheckpoint]:
+        hidden = Saves(doomed)
+        found = {stored.path.name: stored for stored in local}
+        sound = _by_identity(local)
+        by_slot = {identity.slot: identity for identity in sorted(sound)}
+        for token, record in survey.current().items() if survey else ():
+            rival = by_slot.get(record.identity.slot)
+            if record.identity in hidden or record.identity in sound:
+                continue
+            if rival and self._is_newer(rival, record):
+                continue
+            damage = record.damage or self._damage.get(record, {})
+            # It takes the place of an older save under its name, and of nothing else.
+            replaces = rival and not damage and sound[rival].path.name == record.name
+            name = record.name if replaces or record.name not in found else f"{record.name}+{token}"
+            if replaces or name not in found:
+                fetch = functools.partial(self._download, record, self._root / name)
+                found[name] = Mirrored(
+                    self._root / name, self._remote.url / record.name, record, fetch
+                )
+                found[name].damage.update(damage)
+        return [found[name] for name in sorted(found)]
+
+    def _is_newer(self, local: Identity, record: Record) -> bool:
+        return local in self._unsent or local.unixtime > record.order
+
+    def _download(self, record: Record, target: Path) -> None:
+        try:
+            download(self._remote, record, target, self._buffer_size)
+        except CheckpointError as error:
+            if error.damage:
+                name = "/".join(error.damage.path.relative_to(self._remote.url).parts[1:])
+                self._damage[record] = {name: error.damage.cause}
+            raise
+
+    # On the worker's thread
+
+    def _sync(self) -> None:
+        pauses, damage = iter(PAUSES), None
+        while True:
+            try:
+                if not self._step():
+                    break
+                pauses = iter(PAUSES)
+            except DamagedCheckpointError as error:
+                # It is noted by now, so the next step goes on to the others.
+                if damage and damage.damage == error.damage:
+                    break
+                damage = error
+            except (BucketError, OSError):
+                if (pause := next(pauses, None)) is None:
+                    raise
+                time.sleep(pause)
+        if damage:
+            raise damage
+
+    def _step(self) -> bool:
+        """Delete what is due, and make one upload. Return False if none was left."""
+        earlier, unsent = self._dooms.pending(), dict(self._unsent)
+        doomed = self._dooms.doomed()
+        local = health.scan(self._root, self._needs, self._log)
+        survey = self._survey(may_begin=bool(local))
+        missing = self._missing(local, survey, doomed | self._dooms.doomed())
+        try:
+            survey = self._tidy(survey, earlier, local)
+        except BucketError:
+            # Keys that may not delete must not keep a checkpoint from being uploaded.
+            if not missing:
+                raise
+        for identity in unsent.keys() - missing.keys():
+            self._mark_sent(identity, unsent)
+        if not missing:
+            return False
+        # Or the latest would always come first, and the oldest deletion wait for ever.
+        awaited = next((doom.kept for doom in self._dooms.pending()), set())
+        identity = max(missing, key=lambda identity: (identity in awaited, identity.unixtime))
+        self._upload(survey, missing[identity])
+        self._mark_sent(identity, unsent)
+        return True
+
+    def _tidy(self, survey: Survey, earlier: list[Doom], local: list[StoredCheckpoint]) -> Survey:
+        current = survey.current()
+        mirrored = Saves(record.identity for record in current.values() if not record.damage)
+        due, void = self._dooms.judge(earlier, mirrored, Saves(_by_identity(local)))
+        doomed = Saves(identity for doom in due for identity in doom.doomed)
+        if tokens := [token for token, record in current.items() if record.identity in doomed]:
+            survey = self._note(self._remote.delete(survey, tokens))
+        self._dooms.remove([*due, *void])
+        if survey.has_leftovers() or (survey.committed and not self._has_collected):
+            self._remote.collect()
+            self._has_collected = True
+        return survey
+
+    def _mark_sent(self, identity: Identity, unsent: dict[Identity, object]) -> None:
+        if self._unsent.get(identity) is unsent.get(identity):
+            self._unsent.pop(identity, None)
+
+    def _missing(
+        self, local: list[StoredCheckpoint], survey: Survey, doomed: set[Identity]
+    ) -> dict[Identity, StoredCheckpoint]:
+        mirrored = {record.identity.slot: record for record in survey.current().values()}
+        unwanted = Saves(doomed)
+
+        def is_missing(identity: Identity) -> bool:
+            record = mirrored.get(identity.slot)
+            if record is None or self._is_newer(identity, record):
+                return True
+            return record.identity == identity and bool(record.damage)
+
+        return {i: c for i, c in _by_identity(local).items() if i not in unwanted and is_missing(i)}
+
+    def _upload(self, survey: Survey, stored: StoredCheckpoint) -> None:
+        try:
+            self._note(upload(self._remote, survey, stored, self._buffer_size))
+        except (CheckpointError, OSError) as error:
+            if unixtime_of(stored.path) != stored.unixtime and not isinstance(error, BucketError):
+                return  # It was pruned meanwhile.
+            raise
+        logger.info("Mirrored %s to %s", stored.path.name, self._remote.url)
+
+
+def _by_identity(checkpoints: list[StoredCheckpoint]) -> dict[Identity, StoredCheckpoint]:
+    """The sound ones. Of two copies, the one with the plain name comes first, and counts."""
+    return {Identity.of(c.path, c.meta): c for c in reversed(checkpoints) if not c.damage}
