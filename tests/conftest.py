@@ -14,6 +14,8 @@ pytest.register_assert_rewrite("tests.support", "tests.crashes.processes")
 IN_MEMORY = (
     "tests/crashes/test_errors.py",
     "tests/crashes/test_kills.py",
+    "tests/crashes/test_mounts.py",
+    "tests/mirror/",
     "tests/formats/test_bad_files.py",
     "tests/brain/",
     "tests/state/test_modules.py",
@@ -29,6 +31,7 @@ def pytest_collection_modifyitems(items):
         "tests/brain/",
         "tests/sharded/",
         "tests/crashes/",
+        "tests/mirror/",
     )
     items.sort(key=lambda item: not item.nodeid.startswith(slow))
 

@@ -29,6 +29,7 @@ from lowmem_ckpt.formats.dcp.dtensors import local_tensor
 from lowmem_ckpt.formats.writing import Prepared, prepare
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.sharded import is_sharded
+from lowmem_ckpt.storage.urls import path_of
 from lowmem_ckpt.store import checkpoint, claims, linking, manifest, publishing
 from lowmem_ckpt.store import meta as meta_file
 from lowmem_ckpt.store.checkpoint import REST_SUFFIX
@@ -116,7 +117,7 @@ def torch_save(obj: Any, path: str | os.PathLike[str]) -> None:
 
     The file is synced. This needs at most 32 MiB of host memory.
     """
-    for target, state_dict in states_to_write("", obj, torch_save, Path(path), base=None):
+    for target, state_dict in states_to_write("", obj, torch_save, path_of(path), base=None):
         distributed.refuse_shards(state_dict, target)
         interrupts.report_if_interrupted(functools.partial("{} may be incomplete.".format, target))
         with collector_paused():

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from lowmem_ckpt.errors import AnyPath, UnwritableError
 from lowmem_ckpt.formats import safetensors_file, torch_writer
 from lowmem_ckpt.formats.drafts import Draft, Layout, Written
 from lowmem_ckpt.storage.interface import Sink, Source
+from lowmem_ckpt.storage.urls import path_of
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Memory, segment_of, size_of
 from lowmem_ckpt.streaming.writer import Comparer, DiffersError, Shared, take_snapshot
@@ -83,7 +83,7 @@ class Prepared:
                 layout = layouts.pop() if layouts else self._layout()
                 return layout.write(sink, replace(options, in_order=in_order))
 
-            return storage.write_file(Path(path), fill)
+            return storage.write_file(path_of(path), fill)
         finally:
             if self._copies is not None:
                 self._unspent().contents.clear()

@@ -151,7 +151,9 @@ class Bucket:
         # A store's answer repeats the request, with its key and signature.
         text, *answer = re.split(r"\ufeff?<\?xml|<Error>", text, maxsplit=1)
         causes = re.findall(r"<(?:Code|Message)>([^<\n]*)", "".join(answer))
-        causes += re.findall(r'(?:message|error): "([^"]+)"', details)[-1:] if not answer else []
+        # Only the details say why a connection has failed.
+        innermost = r'(?:message|error): "([^"]+)"|(?:hyper::Error|InvalidCertificate)\(\s*(\w+)'
+        causes += ["".join(found) for found in re.findall(innermost, details)[-1:] if not answer]
         text = ": ".join(dict.fromkeys(part.strip(" :\n") for part in (text, *causes)))
         text = re.sub(r"(?<=://)[^/\s]*@|\?\S+", "", text)
         for secret in sorted(self._secrets, key=len, reverse=True):

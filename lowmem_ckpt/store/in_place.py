@@ -53,11 +53,13 @@ def delete(folder: Path) -> None:
 
 def move(folder: Path, target: Path) -> None:
     """Replace `target`. Until it is whole, `folder` stays as it is, so its files are copied."""
-    content, names = storage.read(folder / meta.FILE_NAME), storage.listing(folder)
+    content = storage.read(folder / meta.FILE_NAME)
+    # A kill may have left the draft of that, which some mounts would refuse to overwrite.
+    names = [n for n in storage.listing(folder) if not n.startswith(f".{meta.FILE_NAME}.")]
     with _unfinished(target):
         remove(target)
         storage.make_folders(target)
-        for name in names.keys() - {meta.FILE_NAME}:
+        for name in set(names) - {meta.FILE_NAME}:
             storage.duplicate(folder / name, target / name)
         storage.sync_folder(target)
         commit(target, content, names)

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.crashes.processes import kill_before
+from tests.crashes.processes import kill_at_each_call, kill_before
 from tests.crashes.training import (
     NAMES,
     Training,
@@ -12,23 +12,8 @@ from tests.crashes.training import (
     leftovers,
     listed_steps,
     make_history,
-    restore_copy,
     resumed_step,
 )
-from tests.storage_calls import LOOKS, calls_of
-
-
-def kill_at_each_call(root, action):
-    """Yield after each kill, and start each time from what `root` holds now."""
-    original = root.with_name("original")
-    restore_copy(root, original)
-    calls = [call for call in calls_of(root, action) if call.name not in LOOKS]
-    for number, call in enumerate(calls):
-        restore_copy(original, root)
-        count = itertools.count()
-        kill_before(lambda c, n=number, i=count: c.name not in LOOKS and next(i) == n, root, action)
-        print("Killed before", call)
-        yield call
 
 
 def assert_every_kill_is_survived(root, name, old):

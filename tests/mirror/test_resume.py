@@ -4,6 +4,7 @@ import copy
 import logging
 import pickle
 import shutil
+import socket
 import sys
 import time
 import warnings
@@ -127,7 +128,11 @@ def test_damage_on_the_disk_is_made_up_for_by_the_mirror(bucket, tmp_path, name)
 
 @pytest.mark.parametrize(
     ("fate", "cause"),
-    [(DOWN, "503 Service Unavailable"), (DENIED, "SignatureDoesNotMatch"), (b"", "connection")],
+    [
+        (DOWN, "503 Service Unavailable"),
+        (DENIED, "SignatureDoesNotMatch"),
+        (b"", "sending request"),
+    ],
 )
 def test_a_bucket_that_fails_stops_a_resume_with_the_cause(bucket, tmp_path, fate, cause, caplog):
     caplog.set_level(logging.DEBUG, "lowmem_ckpt")
@@ -140,6 +145,14 @@ def test_a_bucket_that_fails_stops_a_resume_with_the_cause(bucket, tmp_path, fat
             assert secret not in f"{raised.getrepr(style='native')} {caplog.text}"
     with bucket.answering(fate), pytest.raises(CheckpointError, match=cause):
         bucket.training(tmp_path / "new").checkpointer.find_checkpoint()
+
+
+def test_a_refused_connection_is_named(bucket, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        options = {**bucket.options, "endpoint": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+        with pytest.raises(CheckpointError, match="refused"):
+            bucket.training(tmp_path, storage_options=options).resume()
 
 
 def test_a_bucket_that_does_not_exist_is_no_fresh_start(bucket, tmp_path):

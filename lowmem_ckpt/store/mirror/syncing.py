@@ -8,7 +8,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lowmem_ckpt import background, cleanup
-from lowmem_ckpt.errors import BucketError, CheckpointError, DamagedCheckpointError, OtherRunError
+from lowmem_ckpt.errors import (
+    BucketError,
+    CheckpointError,
+    Damage,
+    DamagedCheckpointError,
+    OtherRunError,
+    damaged,
+)
 from lowmem_ckpt.store import health
 from lowmem_ckpt.store.checkpoint import STAMPED, StoredCheckpoint, unixtime_of
 from lowmem_ckpt.store.damage import DamageLog
@@ -45,6 +52,8 @@ class Mirror:
         # What downloads have found, since this user may not be allowed to note it in the bucket.
         self._damage: dict[Record, dict[str, str]] = {}
         self._log = DamageLog()
+        # What an upload has found on the disk since the last save.
+        self._refused: Damage | None = None
         self._has_collected = False
         self._worker = background.Worker(self._sync)
 
@@ -52,6 +61,7 @@ class Mirror:
         run_id.note_if_empty(self._root, self._remote.url)
 
     def saved(self, identity: Identity, needs: health.Needs) -> None:
+        self._refused = None
         if not STAMPED.fullmatch(identity.name):
             self._dooms.pardon(identity)
             self._unsent[identity] = object()
@@ -179,7 +189,7 @@ class Mirror:
     # On the worker's thread
 
     def _sync(self) -> None:
-        pauses, damage = iter(PAUSES), None
+        pauses = iter(PAUSES)
         while True:
             try:
                 if not self._step():
@@ -187,15 +197,15 @@ class Mirror:
                 pauses = iter(PAUSES)
             except DamagedCheckpointError as error:
                 # It is noted by now, so the next step goes on to the others.
-                if damage and damage.damage == error.damage:
-                    break
-                damage = error
+                if not error.damage or error.damage == self._refused:
+                    raise
+                self._refused = error.damage
             except (BucketError, OSError):
                 if (pause := next(pauses, None)) is None:
                     raise
                 time.sleep(pause)
-        if damage:
-            raise damage
+        if refused := self._refused:
+            raise damaged(refused.path, f"{refused.cause}, so its checkpoint was not uploaded")
 
     def _step(self) -> bool:
         """Delete what is due, and make one upload. Return False if none was left."""
