@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark soak interrupt-sweep gpu-wheels gpu-check
+.PHONY: demo test lint benchmark soak mirror-soak interrupt-sweep gpu-wheels gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/python recipes/demo/run.py $(ARGS)
@@ -23,6 +23,9 @@ benchmark: $(VENV)/.installed-benchmark
 
 soak: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+mirror-soak: $(VENV)/.installed-test
+	$(BIN)/python -m benchmarks.buckets.soak $(ARGS)
 
 interrupt-sweep: $(VENV)/.installed-test
 	$(BIN)/python -m tests.interrupts --new $(ARGS)

@@ -243,7 +243,12 @@ class Checkpointer(checkpoints.Checkpointer):
                 save.see_through()
 
         interrupts.end_if_interrupted(see_through)
-        with cleanup.setting(self, "_held_saves", held), cleanup.always(release):
+        mirror = self._mirror()
+        with (
+            mirror.holding_back() if mirror else contextlib.nullcontext(),
+            cleanup.setting(self, "_held_saves", held),
+            cleanup.always(release),
+        ):
             self.save_checkpoint(
                 meta=meta, end_of_epoch=end_of_epoch, name=name, verbosity=verbosity
             )

@@ -101,15 +101,17 @@ class Bucket:
         with self._request("cannot be written"):
             self._store.put(key, data, use_multipart=False)
 
-    def put_unless_there(self, key: str, data: bytes) -> bytes:
-        """Return what the object holds in the end."""
-        # The put may have succeeded even so, and some stores have no conditional one.
+    def put_unless_there(self, key: str, data: bytes) -> bool:
+        """Return False if it may hold something else."""
         with contextlib.suppress(BucketError), self._request("cannot be written"):
             self._store.put(key, data, mode="create")
-        with contextlib.suppress(FileNotFoundError):
-            return self.get(key)
-        self.put(key, data)
-        return self.get(key)
+            return True
+        # The put may have succeeded even so, and some stores have no conditional one.
+        try:
+            self.get(key)
+        except FileNotFoundError:
+            self.put(key, data)
+        return False
 
     def delete(self, keys: Sequence[str]) -> None:
         """In any order. They need not be there."""

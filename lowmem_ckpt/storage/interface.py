@@ -57,6 +57,9 @@ class Source(abc.ABC):
     def prefetch(self, offset: int, size: int) -> None:  # noqa: B027
         """Hint that a range will be read, so that many small reads wait together."""
 
+    def forget(self, offset: int, size: int) -> None:  # noqa: B027
+        """Hint that a range will not be read again, and need not stay in a cache."""
+
     def close(self) -> None:  # noqa: B027
         pass
 

@@ -142,9 +142,15 @@ class _LocalSource(Source):
             return self._fill(file, views, offset, size)
 
     def prefetch(self, offset: int, size: int) -> None:
+        self._advise(offset, size, "POSIX_FADV_WILLNEED")
+
+    def forget(self, offset: int, size: int) -> None:
+        self._advise(offset, size, "POSIX_FADV_DONTNEED")
+
+    def _advise(self, offset: int, size: int, advice: str) -> None:
         if hasattr(os, "posix_fadvise") and not self._file.closed:
             try:  # noqa: SIM105 (this runs once per tensor, and suppress() is slow)
-                os.posix_fadvise(self._file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
+                os.posix_fadvise(self._file.fileno(), offset, size, getattr(os, advice))
             except OSError:
                 pass
 

@@ -5,6 +5,8 @@ the more is asked for, and further parts are then fetched meanwhile, as far as t
 """
 
 import collections
+import itertools
+import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
@@ -34,26 +36,32 @@ class _Range:
         self._response = fetch(start, end)
         self._arrived: collections.deque[memoryview] = collections.deque()
         self._crew: Crew | None = None
-        self._room: threading.Semaphore | None = None
+        self._may_go_on: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self.room: threading.Semaphore | None = None
         self._is_dropped = False
 
-    def fetch_ahead(self, room: threading.Semaphore) -> bool:
-        if not room.acquire(blocking=False):
-            return False
-        self._room, self._crew = room, Crew(self._receive)
+    def request_ahead(self) -> None:
+        """Have the store's answer wait in the socket."""
+        self._crew = Crew(self._receive)
         if not self._crew.start():
             self._crew.dismiss()
-        return True
+
+    def receive_ahead(self, room: threading.Semaphore) -> None:
+        """`room` has been acquired for it."""
+        self.room = room
+        self._may_go_on.put(True)
 
     def _receive(self) -> None:
-        for chunk in self._response:
-            self._arrived.append(chunk)
-            if self._is_dropped:
-                return
+        self._arrived.extend(itertools.islice(self._response, 1))
+        if self._may_go_on.get():
+            self._arrived.extend(
+                itertools.takewhile(lambda _: not self._is_dropped, self._response)
+            )
 
     def take(self, limit: int) -> memoryview:
         """Return the next bytes. There are none if the object is too short."""
-        if self._crew:
+        if self._crew and not self._arrived:
+            self._may_go_on.put(False)
             self._crew.wait()
             if self._crew.errors:
                 raise self._crew.errors.pop()
@@ -66,10 +74,11 @@ class _Range:
     def drop(self) -> None:
         self._is_dropped = True
         if self._crew:
+            self._may_go_on.put(False)
             self._crew.dismiss()
             self._crew.errors.clear()
         self._arrived.clear()
-        room, self._room = self._room, None
+        room, self.room = self.room, None
         if room:
             room.release()
 
@@ -130,13 +139,16 @@ class RemoteSource(Source):
         # As far as the reader is expected to get.
         horizon = end + _GROWTH * (offset - self._run_start)
         horizon = min(self.size, max(horizon, offset + _END))
+        looked_from = None
         while offset < end:
             while ranges and ranges[0].end <= offset:
                 ranges.popleft().drop()
             if not ranges or offset < ranges[0].position:
                 self._drop_ranges()
                 ranges.append(_Range(self._fetch, offset, min(horizon, _part_end(offset))))
-            self._look_ahead(horizon)
+            if ranges[0] is not looked_from:
+                self._look_ahead(horizon)
+                looked_from = ranges[0]
             current = ranges[0]
             is_gap = current.position < offset
             if not (chunk := current.take((offset if is_gap else end) - current.position)):
@@ -148,13 +160,18 @@ class RemoteSource(Source):
             ranges.popleft().drop()
 
     def _look_ahead(self, horizon: int) -> None:
-        while (start := self._ranges[-1].end) < horizon:
+        """For each part that there is room for, one more is requested, which hides the latency."""
+        ranges = self._ranges
+        while True:
+            for ahead in itertools.islice(ranges, 1, None):
+                if not ahead.room and self._room.acquire(blocking=False):
+                    ahead.receive_ahead(self._room)
+            start, held = ranges[-1].end, sum(bool(ahead.room) for ahead in ranges)
             end = min(self.size, _part_end(start))
-            if end > horizon:
+            if not start < end <= horizon or len(ranges) > max(1, 2 * held):
                 return
-            if not (ahead := _Range(self._fetch, start, end)).fetch_ahead(self._room):
-                return
-            self._ranges.append(ahead)
+            ranges.append(_Range(self._fetch, start, end))
+            ranges[-1].request_ahead()
 
     def _drop_ranges(self) -> None:
         while self._ranges:

@@ -123,9 +123,11 @@ class Remote:
             self._run = listed, data.decode(errors="replace").strip() or None
         return self._run[1]
 
-    def propose_run_id(self, run_id: str) -> None:
-        """Another writer may be first. The next survey tells."""
-        self.bucket.put_unless_there(f"{self._index}/{_RUN}", f"{run_id}\n".encode())
+    def propose_run_id(self, seen: Survey, run_id: str) -> Survey:
+        """Another writer may be first."""
+        if self.bucket.put_unless_there(f"{self._index}/{_RUN}", f"{run_id}\n".encode()):
+            return dataclasses.replace(seen, run_id=run_id)
+        return self.survey()
 
     @contextlib.contextmanager
     def claiming(

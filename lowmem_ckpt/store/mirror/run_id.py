@@ -36,8 +36,7 @@ def join(root: Path, remote: Remote, may_begin: bool) -> Survey:
         proposed = ours if ours and "://" not in ours else secrets.token_hex(8)
         if not is_free:
             _write(root, ours := proposed)
-        remote.propose_run_id(proposed)
-        survey = remote.survey()
+        survey = remote.propose_run_id(survey, proposed)
     if survey.run_id is None or survey.run_id == ours:
         return survey
     # Another rank may have adopted it and downloaded a checkpoint since `ours` was read.
@@ -45,8 +44,8 @@ def join(root: Path, remote: Remote, may_begin: bool) -> Survey:
         raise _other_run(root, remote.url, ours, survey.run_id)
     if survey.run_id != proposed:
         logger.warning(
-            "%s adopts the run %s from its mirror %s, which has %d checkpoints. If this is meant "
-            "to be a new experiment, stop it and give it a mirror of its own.",
+            "%s adopts the run %s from its mirror %s (checkpoints there: %d). If this is meant to "
+            "be a new experiment, stop it and give it a mirror of its own.",
             *(root, survey.run_id, remote.url, len(survey.current())),
         )
     with contextlib.suppress(OSError):

@@ -54,7 +54,7 @@ class Mirror:
         self._log = DamageLog()
         # What an upload has found on the disk since the last save.
         self._refused: Damage | None = None
-        self._has_collected = False
+        self._has_collected = self._is_held = self._is_due = False
         self._worker = background.Worker(self._sync)
 
     def before_save(self) -> None:
@@ -69,7 +69,22 @@ class Mirror:
 
     def catch_up(self, needs: health.Needs) -> None:
         self._needs = needs
-        self._worker.wake()
+        self._wake()
+
+    @contextlib.contextmanager
+    def holding_back(self) -> Iterator[None]:
+        """No round begins inside, where it would compete with a call that training awaits."""
+        with (
+            cleanup.always(lambda: self._is_due and self._wake()),
+            cleanup.setting(self, "_is_held", True),
+        ):
+            yield
+
+    def _wake(self) -> None:
+        self._is_due = True
+        if not self._is_held:
+            self._is_due = False
+            self._worker.wake()
 
     @contextlib.contextmanager
     def deleting(self, doomed: Iterable[Identity], kept: Iterable[Identity]) -> Iterator[None]:
@@ -78,7 +93,7 @@ class Mirror:
 
         def release() -> None:
             doom.is_ready = True
-            self._worker.wake()
+            self._wake()
 
         with cleanup.always(release):
             self._dooms.add(doom)
@@ -124,7 +139,8 @@ class Mirror:
     ) -> list[StoredCheckpoint]:
         """This waits for no request, but for a short while for the very first."""
         if not self._has_tried:
-            self.catch_up(needs)
+            self._needs = needs
+            self._worker.wake()
             deadline = time.monotonic() + _FIRST_CONTACT_SECONDS
             while not self._has_tried and time.monotonic() < deadline:
                 time.sleep(0.002)
@@ -241,7 +257,7 @@ class Mirror:
         self._dooms.remove([*due, *void])
         if survey.has_leftovers() or (survey.committed and not self._has_collected):
             self._remote.collect()
-            self._has_collected = True
+        self._has_collected = True
         return survey
 
     def _mark_sent(self, identity: Identity, unsent: dict[Identity, object]) -> None:

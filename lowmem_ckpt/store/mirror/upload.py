@@ -4,6 +4,8 @@ import contextlib
 import functools
 import hashlib
 import math
+import mmap
+import threading
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -76,15 +78,22 @@ class _Parts:
         }
         usable = (part for base in bases for part in base.parts() if part not in suspect)
         self._by_hash = {part.partition("/")[2]: part for part in usable}
+        self._own = threading.local()
         self._listed = functools.cache(remote.parts_of)
 
     def send(self, source: Source, offset: int) -> _Part:
-        data = source.read(offset, PART)
+        if not hasattr(self._own, "buffer"):
+            # Unlike the heap, this goes back to the system when its thread ends.
+            self._own.buffer = memoryview(mmap.mmap(-1, PART))
+        data = self._own.buffer[: min(PART, source.size - offset)]
+        data = data[: source.read_into([data], offset, len(data))]
+        # The cache counts against a job's memory, and makes the file slower to delete.
+        source.forget(offset, PART)
         digest = hashlib.sha256(data).hexdigest()[:32]
         name = self._by_hash.get(digest) if len(data) >= _MIN_SHARED else None
         if not (name and self._is_there(name, len(data))):
             name = f"{self._token}/{digest}"
-            self._remote.bucket.put(self._remote.key_of(name), memoryview(data))
+            self._remote.bucket.put(self._remote.key_of(name), data)
             self._by_hash[digest] = name
         return _Part(name, len(data), zlib_ng.crc32(data))
 
