@@ -5,8 +5,9 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test lint benchmark soak mirror-soak interrupt-sweep gpu-wheels gpu-check
 
-demo: $(VENV)/.installed
+demo: $(VENV)/.installed-demo
 	$(BIN)/python recipes/demo/run.py $(ARGS)
+	$(BIN)/python -m recipes.demo.bucket
 
 # The tests start many interpreters, which may have been told to write no bytecode themselves.
 test: $(VENV)/.installed-test
@@ -24,7 +25,7 @@ benchmark: $(VENV)/.installed-benchmark
 soak: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-mirror-soak: $(VENV)/.installed-test
+mirror-soak: $(VENV)/.installed-demo
 	$(BIN)/python -m benchmarks.buckets.soak $(ARGS)
 
 interrupt-sweep: $(VENV)/.installed-test

@@ -73,13 +73,13 @@ class Worker:
         self._work = work
         self._lock = threading.Lock()
         self._crew: Crew | None = None
-        self._is_due = self._has_failed = False
+        self.is_due = self._has_failed = False
         self._error: Exception | None = None
 
     @uninterrupted
     def wake(self) -> None:
         with self._lock:
-            self._is_due = True
+            self.is_due = True
             if self._crew:
                 return
             self._crew = crew = Crew(self._run, name="lowmem_ckpt upload")
@@ -102,7 +102,7 @@ class Worker:
 
     def _is_wanted(self) -> bool:
         with self._lock:
-            is_due, self._is_due = self._is_due, False
+            is_due, self.is_due = self.is_due, False
             if not is_due:
                 self._crew = None
                 if not self._error:

@@ -9,7 +9,7 @@ import torch
 from hyperpyyaml import load_hyperpyyaml
 
 from recipes.demo import devices
-from tests.support import save
+from tests.support import run_python, save
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "demo"
 EPOCHS = 12  # Enough that the kill comes before the end on a busy machine.
@@ -48,6 +48,12 @@ def test_demo_kills_resumes_compares_and_cleans_up(tmp_path):
     if device.name != "cpu":
         fresh, our_fresh, live, our_live = (int(row[3].removesuffix(" MiB")) for row in rows)
         assert min(fresh, our_fresh, live) >= 16 and our_live == 0  # AdamW's state has 16 MiB.
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_demo_resumes_bit_for_bit_from_a_bucket(tmp_path):
+    output = run_python("-m", "recipes.demo.bucket", TMPDIR=str(tmp_path))
+    assert "Downloading s3://demo/run/CKPT+" in output and "bit for bit" in output
     assert list(tmp_path.iterdir()) == []
 
 

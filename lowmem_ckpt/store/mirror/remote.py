@@ -144,26 +144,24 @@ class Remote:
         with cleanup.always(lambda: _under_way.discard(token)):
             _under_way.add(token)
             self.bucket.put(f"{self._index}/{token}.claim", claim)
-            still_there = self.survey().committed if bases else {}
-            yield token, [base for earlier, base in bases.items() if earlier in still_there]
+            yield token, [base for earlier, base in bases.items() if self._has_claim(earlier)]
 
     def parts_of(self, token: str) -> dict[str, Object]:
         return self.bucket.objects(self.key_of(token))
 
-    def commit(self, token: str, record: Record) -> Survey:
+    def commit(self, seen: Survey, token: str, record: Record) -> Survey:
         """After an error the checkpoint may be listed or not, and is whole if it is."""
         self.bucket.put(f"{self._index}/{token}.json", record.encode())
+        if not self._has_claim(token):
+            raise BucketError(f"{self.url}: another process has ended the upload of {record.name}.")
         self._records = {**self._records, token: record}
-        if token not in (survey := self.survey()).committed:
-            raise BucketError(
-                f"{self.url}: another process has removed the upload of {record.name}."
-            )
-        return survey
+        committed = {**seen.committed, token: record}
+        return dataclasses.replace(seen, number=next(self._numbers), committed=committed)
 
     def amend(self, seen: Survey, token: str, changed: Record) -> Survey:
         """Replace a record by one that names the same parts, or fewer."""
         with self.claiming(seen, {token: seen.committed[token]}) as (new_token, bases):
-            return self.commit(new_token, changed) if bases else self.survey()
+            return self.commit(seen, new_token, changed) if bases else self.survey()
 
     def delete(self, seen: Survey, tokens: Iterable[str]) -> Survey:
         """Their parts stay until `collect`."""
@@ -200,14 +198,14 @@ class Remote:
         self.bucket.delete(list(map(self.key_of, unused)))
         # Last, since they show that there is something to collect. A listing is no snapshot, and
         # may have passed the place of a claim just before a quick upload.
-        ended = in_parallel(self._lacks_claim, survey.unclaimed, _READERS)
-        self.bucket.delete([f"{self._index}/{token}.json" for token in ended if ended[token]])
+        claimed = in_parallel(self._has_claim, survey.unclaimed, _READERS)
+        self.bucket.delete([f"{self._index}/{t}.json" for t in claimed if not claimed[t]])
 
-    def _lacks_claim(self, token: str) -> bool:
+    def _has_claim(self, token: str) -> bool:
         with contextlib.suppress(FileNotFoundError):
             self.bucket.get(f"{self._index}/{token}.claim")
-            return False
-        return True
+            return True
+        return False
 
 
 def upload_of(part: str) -> str:

@@ -1,7 +1,6 @@
 """Keeps a mirror up with a folder. Each round compares the two, so it makes up for any before."""
 
 import contextlib
-import functools
 import logging
 import time
 from collections.abc import Iterable, Iterator
@@ -21,8 +20,7 @@ from lowmem_ckpt.store.checkpoint import STAMPED, StoredCheckpoint, unixtime_of
 from lowmem_ckpt.store.damage import DamageLog
 from lowmem_ckpt.store.mirror import run_id
 from lowmem_ckpt.store.mirror.dooms import Doom, Dooms, Saves
-from lowmem_ckpt.store.mirror.download import Mirrored, download
-from lowmem_ckpt.store.mirror.records import Record
+from lowmem_ckpt.store.mirror.listing import Listing, by_identity
 from lowmem_ckpt.store.mirror.remote import Remote, Survey
 from lowmem_ckpt.store.mirror.upload import upload
 from lowmem_ckpt.store.names import Identity
@@ -49,8 +47,7 @@ class Mirror:
         self.doomed_elsewhere: set[Identity] = set()
         # What this process has saved under a given name, and has yet to upload whatever its time.
         self._unsent: dict[Identity, object] = {}
-        # What downloads have found, since this user may not be allowed to note it in the bucket.
-        self._damage: dict[Record, dict[str, str]] = {}
+        self._listing = Listing(root, remote, buffer_size, self._unsent)
         self._log = DamageLog()
         # What an upload has found on the disk since the last save.
         self._refused: Damage | None = None
@@ -103,6 +100,8 @@ class Mirror:
         return self._dooms.doomed() | self.doomed_elsewhere
 
     def wait(self) -> None:
+        if self._is_due:
+            self._worker.wake()
         self._worker.wait()
 
     def times(self) -> list[float]:
@@ -116,7 +115,7 @@ class Mirror:
     def catch_up_if_behind(self, needs: health.Needs) -> None:
         """A kill may have cut an upload off. If none has, keys that only read must be enough."""
         local = health.scan(self._root, needs, self._log)
-        if self._last and self._missing(local, self._last, self.doomed()):
+        if self._last and self._listing.missing(local, self.doomed(), self._last):
             self.catch_up(needs)
 
     # Listing
@@ -127,12 +126,12 @@ class Mirror:
         """Add those that only the mirror has. Unless `is_certain`, an earlier answer will do."""
         doomed = self.doomed()
         try:
-            return self._merged(local, doomed, self._survey())
+            return self._listing.merged(local, doomed, self._survey())
         except BucketError as error:
             if is_certain or not self._last:
                 raise
             logger.warning("%s Its checkpoints are listed as they were last seen.", error)
-        return self._merged(local, doomed, self._last)
+        return self._listing.merged(local, doomed, self._last)
 
     def with_last_seen(
         self, local: list[StoredCheckpoint], needs: health.Needs
@@ -147,7 +146,7 @@ class Mirror:
             self._has_tried = True
         if self._is_another_runs:
             self._survey()  # It raises, unless the user has settled that.
-        return self._merged(local, self.doomed(), self._last)
+        return self._listing.merged(local, self.doomed(), self._last)
 
     def _survey(self, may_begin: bool = False) -> Survey:
         try:
@@ -165,49 +164,13 @@ class Mirror:
             self._last = survey
         return survey
 
-    def _merged(
-        self, local: list[StoredCheckpoint], doomed: set[Identity], survey: Survey | None
-    ) -> list[StoredCheckpoint]:
-        hidden = Saves(doomed)
-        found = {stored.path.name: stored for stored in local}
-        sound = _by_identity(local)
-        by_slot = {identity.slot: identity for identity in sorted(sound)}
-        for token, record in survey.current().items() if survey else ():
-            rival = by_slot.get(record.identity.slot)
-            if record.identity in hidden or record.identity in sound:
-                continue
-            if rival and self._is_newer(rival, record):
-                continue
-            damage = record.damage or self._damage.get(record, {})
-            # It takes the place of an older save under its name, and of nothing else.
-            replaces = rival and not damage and sound[rival].path.name == record.name
-            name = record.name if replaces or record.name not in found else f"{record.name}+{token}"
-            if replaces or name not in found:
-                fetch = functools.partial(self._download, record, self._root / name)
-                found[name] = Mirrored(
-                    self._root / name, self._remote.url / record.name, record, fetch
-                )
-                found[name].damage.update(damage)
-        return [found[name] for name in sorted(found)]
-
-    def _is_newer(self, local: Identity, record: Record) -> bool:
-        return local in self._unsent or local.unixtime > record.order
-
-    def _download(self, record: Record, target: Path) -> None:
-        try:
-            download(self._remote, record, target, self._buffer_size)
-        except CheckpointError as error:
-            if error.damage:
-                name = "/".join(error.damage.path.relative_to(self._remote.url).parts[1:])
-                self._damage[record] = {name: error.damage.cause}
-            raise
-
     # On the worker's thread
 
     def _sync(self) -> None:
         pauses = iter(PAUSES)
         while True:
             try:
+                self._worker.is_due = False  # This step sees all that has happened so far.
                 if not self._step():
                     break
                 pauses = iter(PAUSES)
@@ -224,12 +187,12 @@ class Mirror:
             raise damaged(refused.path, f"{refused.cause}, so its checkpoint was not uploaded")
 
     def _step(self) -> bool:
-        """Delete what is due, and make one upload. Return False if none was left."""
+        """Delete what is due, and upload until there is news. Return False if none was left."""
         earlier, unsent = self._dooms.pending(), dict(self._unsent)
         doomed = self._dooms.doomed()
         local = health.scan(self._root, self._needs, self._log)
         survey = self._survey(may_begin=bool(local))
-        missing = self._missing(local, survey, doomed | self._dooms.doomed())
+        missing = self._listing.missing(local, doomed | self._dooms.doomed(), survey)
         try:
             survey = self._tidy(survey, earlier, local)
         except BucketError:
@@ -242,15 +205,17 @@ class Mirror:
             return False
         # Or the latest would always come first, and the oldest deletion wait for ever.
         awaited = next((doom.kept for doom in self._dooms.pending()), set())
-        identity = max(missing, key=lambda identity: (identity in awaited, identity.unixtime))
-        self._upload(survey, missing[identity])
-        self._mark_sent(identity, unsent)
+        for identity in sorted(missing, key=lambda i: (i in awaited, i.unixtime), reverse=True):
+            survey = self._upload(survey, missing[identity])
+            self._mark_sent(identity, unsent)
+            if self._worker.is_due or self._is_due:
+                break
         return True
 
     def _tidy(self, survey: Survey, earlier: list[Doom], local: list[StoredCheckpoint]) -> Survey:
         current = survey.current()
         mirrored = Saves(record.identity for record in current.values() if not record.damage)
-        due, void = self._dooms.judge(earlier, mirrored, Saves(_by_identity(local)))
+        due, void = self._dooms.judge(earlier, mirrored, Saves(by_identity(local)))
         doomed = Saves(identity for doom in due for identity in doom.doomed)
         if tokens := [token for token, record in current.items() if record.identity in doomed]:
             survey = self._note(self._remote.delete(survey, tokens))
@@ -264,30 +229,12 @@ class Mirror:
         if self._unsent.get(identity) is unsent.get(identity):
             self._unsent.pop(identity, None)
 
-    def _missing(
-        self, local: list[StoredCheckpoint], survey: Survey, doomed: set[Identity]
-    ) -> dict[Identity, StoredCheckpoint]:
-        mirrored = {record.identity.slot: record for record in survey.current().values()}
-        unwanted = Saves(doomed)
-
-        def is_missing(identity: Identity) -> bool:
-            record = mirrored.get(identity.slot)
-            if record is None or self._is_newer(identity, record):
-                return True
-            return record.identity == identity and bool(record.damage)
-
-        return {i: c for i, c in _by_identity(local).items() if i not in unwanted and is_missing(i)}
-
-    def _upload(self, survey: Survey, stored: StoredCheckpoint) -> None:
+    def _upload(self, survey: Survey, stored: StoredCheckpoint) -> Survey:
         try:
-            self._note(upload(self._remote, survey, stored, self._buffer_size))
+            survey = self._note(upload(self._remote, survey, stored, self._buffer_size))
+            logger.info("Mirrored %s to %s", stored.path.name, self._remote.url)
         except (CheckpointError, OSError) as error:
-            if unixtime_of(stored.path) != stored.unixtime and not isinstance(error, BucketError):
-                return  # It was pruned meanwhile.
-            raise
-        logger.info("Mirrored %s to %s", stored.path.name, self._remote.url)
-
-
-def _by_identity(checkpoints: list[StoredCheckpoint]) -> dict[Identity, StoredCheckpoint]:
-    """The sound ones. Of two copies, the one with the plain name comes first, and counts."""
-    return {Identity.of(c.path, c.meta): c for c in reversed(checkpoints) if not c.damage}
+            # Otherwise it was pruned meanwhile.
+            if isinstance(error, BucketError) or unixtime_of(stored.path) == stored.unixtime:
+                raise
+        return survey

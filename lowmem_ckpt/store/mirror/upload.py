@@ -23,7 +23,7 @@ from lowmem_ckpt.store.names import Identity
 from lowmem_ckpt.threads import in_parallel
 
 # Parts are looked for in so many of the latest uploads.
-_BASES = 4
+_BASES = 2
 # To put a smaller part again costs no more than to make sure that it is still there.
 _MIN_SHARED = 64 * 1024
 
@@ -60,7 +60,7 @@ def upload(remote: Remote, seen: Survey, stored: StoredCheckpoint, buffer_size: 
         for name, file in files.items():
             copying.check(stored, name, sources[name], file.size, file.crc32)
         others = beside.checksums(stored.path.parent)
-        return remote.commit(token, Record(*identity, order, files, inline, folders, others))
+        return remote.commit(seen, token, Record(*identity, order, files, inline, folders, others))
 
 
 class _Parts:
