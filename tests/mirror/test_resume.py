@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 import warnings
+from pathlib import Path
 
 import pytest
 import speechbrain
@@ -20,7 +21,7 @@ from benchmarks.buckets.proxy import CUT_REPLY
 from lowmem_ckpt import Checkpointer, CheckpointError, DamagedCheckpointError
 from tests.crashes.training import NAMES, Training, contents
 from tests.mirror.support import DENIED, DOWN, folders, is_part, large
-from tests.support import PlainCheckpointer, assert_same, flip_bit, mlp
+from tests.support import Buffers, PlainCheckpointer, assert_same, flip_bit, mlp
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -64,6 +65,17 @@ def test_a_reused_name_holds_the_last_save_whatever_its_time(bucket, tmp_path):
         training.checkpointer.save_checkpoint({"step": step, "unixtime": unixtime}, name="x")
         training.checkpointer.wait()
         assert bucket.training(tmp_path / str(step)).resume() == step
+
+
+def test_version_1_of_the_format(bucket, tmp_path):
+    """Its second checkpoint names a part of the first."""
+    bucket.copy_in(Path(__file__).parent / "stored" / "version_1", "run")
+    state = {"model": torch.nn.Linear(3, 2), "frozen": Buffers(ramp=torch.zeros(17000))}
+    checkpointer = bucket.kind(tmp_path, state)
+    for key, step in (("max_key", 2), ("min_key", 1)):
+        assert checkpointer.recover_if_possible(**{key: "step"}).meta["step"] == step
+        assert state["model"].weight.unique().tolist() == [step]
+        assert torch.equal(state["frozen"].ramp, torch.arange(17000.0))
 
 
 def test_paramfiles_are_real_files_once_they_are_used(bucket, tmp_path):

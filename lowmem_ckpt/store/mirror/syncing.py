@@ -72,7 +72,7 @@ class Mirror:
     def holding_back(self) -> Iterator[None]:
         """No round begins inside, where it would compete with a call that training awaits."""
         with (
-            cleanup.always(lambda: self._is_due and self._wake()),
+            cleanup.always(lambda: self._wake() if self._is_due else None),
             cleanup.setting(self, "_is_held", True),
         ):
             yield
