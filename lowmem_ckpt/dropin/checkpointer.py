@@ -45,6 +45,11 @@ from lowmem_ckpt.streaming.options import (
 
 logger = logging.getLogger(__name__)
 
+_MIRROR_TOO = (
+    " One that the mirror has would come back, so delete it from both places, with "
+    "`delete_checkpoints` or `lowmem-ckpt prune`."
+)
+
 ImportanceKey = Callable[[Checkpoint], Any]
 
 
@@ -138,7 +143,7 @@ class Checkpointer(checkpoints.Checkpointer):
         require_one_of("background", background, True, False)
         require_one_of("frozen", frozen, "copy", "link", "skip")
         base = BaseWeights() if frozen == "skip" else None
-        self._save_options = SaveOptions(format, background, frozen == "link", base)
+        self._save_options = SaveOptions(format, background, frozen == "link", base, bool(mirror))
         if mirror:
             self._mirroring = Mirroring(mirror, storage_options, self._stream_options.buffer_size)
         if (base or format != "torch") and checkpoints.Checkpointer is not Checkpointer:
@@ -411,8 +416,11 @@ class Checkpointer(checkpoints.Checkpointer):
                 checkpoint = resume.run()
         if checkpoint is None:
             logger.info("There is no checkpoint to load yet.")
-        elif mirror and if_main_process():
-            mirror.catch_up_if_behind(self._loader().needs())
+        if mirror and if_main_process():
+            if checkpoint is None:
+                mirror.start_from_scratch()
+            else:
+                mirror.catch_up_if_behind(self._loader().needs())
         return checkpoint
 
     @guarded
@@ -472,6 +480,7 @@ class Checkpointer(checkpoints.Checkpointer):
             self._stream_options,
             self._verify_first,
             self._damage_log,
+            _MIRROR_TOO if self._mirroring else "",
         )
 
     def _describe(self, name: str) -> Recoverable:

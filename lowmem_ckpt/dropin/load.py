@@ -185,6 +185,8 @@ class Loader:
     options: StreamOptions
     verify_first: bool
     damage_log: DamageLog
+    # Follows the advice to move a checkpoint away.
+    caveat: str = ""
     # The names of those that `load` has touched.
     changed: Sequence[str] = ()
 
@@ -286,6 +288,7 @@ class Loader:
             f"{missing}. To load without it, name the others in `only=`, add it with "
             "`optional_load=True`, or set `allow_partial_load=True`. If a copy of the checkpoint "
             "was cut off, finish it, or pass over this checkpoint by moving its folder away."
+            + self.caveat
         )
 
 

@@ -106,7 +106,7 @@ class Resume:
                     stored.record(damage)
                 return chosen
             if self._causes:
-                raise _all_damaged(self._causes)
+                raise _all_damaged(self._causes, self._loader.caveat)
             if self.changed:
                 raise CheckpointError(
                     "The checkpoint was deleted during the load, as were all others."
@@ -157,7 +157,7 @@ class Resume:
                 seen = {stored.origin / name: cause for name, cause in stored.damage.items()}
                 self._causes = {**seen, **self._causes}
         if chosen and chosen.path in self._failed:  # A subclass's choice.
-            raise _all_damaged(self._causes)
+            raise _all_damaged(self._causes, self._loader.caveat)
         return chosen
 
     def _try(self, chosen: Checkpoint) -> bool:
@@ -295,8 +295,9 @@ def _list(causes: dict[Path, str]) -> str:
     return "\n".join(f"  {path} is damaged: {cause}." for path, cause in sorted(causes.items()))
 
 
-def _all_damaged(causes: dict[Path, str]) -> DamagedCheckpointError:
+def _all_damaged(causes: dict[Path, str], caveat: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(
         f"Every checkpoint that could be loaded is damaged:\n{_list(causes)}\n"
         "Restore one from a copy, load what is whole with `only=`, or move them away to start anew."
+        + caveat
     )

@@ -143,6 +143,8 @@ class SaveOptions:
     links: bool = False
     # Given where frozen parameters are left out.
     base: BaseWeights | None = None
+    # Among those that change, frozen weights would be uploaded again with each part of the file.
+    has_frozen_in_front: bool = False
 
     def check_for(self, objects: Mapping[str, object]) -> None:
         """Raise if one of these cannot be saved with them."""
@@ -333,10 +335,13 @@ class Save:
         # As in SpeechBrain, a collective inside `state_dict()` must not wait for the others.
         with MainProcessContext():
             states = list(states_to_write(name, obj, hook, path, options.base))
+        sorts = options.has_frozen_in_front and isinstance(obj, torch.nn.Module)
+        is_in_front = frozen.is_memory_of(obj) if sorts else None
         for target, state_dict in states:
             distributed.refuse_shards(state_dict, target)
             with collector_paused():
-                self._take(target, prepare(state_dict, options.format, target.name), stream)
+                prepared = prepare(state_dict, options.format, target.name, is_in_front=is_in_front)
+                self._take(target, prepared, stream)
             if frozen.left_out(state_dict):
                 self._notes.setdefault(target, {})["partial"] = True
 

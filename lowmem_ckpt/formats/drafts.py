@@ -8,6 +8,9 @@ from lowmem_ckpt.storage.interface import Sink, Source
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Content, Segment
 
+# Whether this content belongs at the start of the file.
+IsInFront = Callable[[Content], bool]
+
 
 @dataclass(frozen=True)
 class Written:

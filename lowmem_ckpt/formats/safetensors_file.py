@@ -19,7 +19,7 @@ from zlib_ng import zlib_ng
 
 from lowmem_ckpt.errors import DamagedCheckpointError, UnusableError, UnwritableError
 from lowmem_ckpt.formats import limits, safetensors_header, tree
-from lowmem_ckpt.formats.drafts import Draft, Written
+from lowmem_ckpt.formats.drafts import Draft, IsInFront, Written
 from lowmem_ckpt.formats.safetensors_header import LENGTH, METADATA, Described
 from lowmem_ckpt.formats.tree import Contents
 from lowmem_ckpt.storage.interface import Sink, Source
@@ -269,7 +269,7 @@ def _layout(record: Record, code: str, listed: tuple[int, ...]) -> _Layout:
     return TORCH_DTYPES[code], shape, contiguous_stride(shape)
 
 
-def draft(obj: Any) -> Draft:
+def draft(obj: Any, is_in_front: IsInFront | None = None) -> Draft:
     if sys.byteorder != "little":
         raise UnwritableError("safetensors is little-endian, and this machine is not")
     found = _Tensors(obj)
@@ -279,7 +279,10 @@ def draft(obj: Any) -> Draft:
     # The widest first, so that each is aligned for readers that map the file.
     tensors, ties = found.by_name, found.ties
     del found
-    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
+    names = list(tensors)
+    if is_in_front:
+        names.sort(key=lambda name: not is_in_front(tensors[name]))
+    names.sort(key=lambda name: -tensors[name].dtype.itemsize)
     # transformers insists on "format".
     metadata = {**ties, "format": "pt", KEY: state}
     rest = _rest_of_header(metadata, names, tensors)

@@ -1,6 +1,5 @@
 """`torch.save`, on threads and without a copy of any tensor on the host."""
 
-import contextlib
 import copy
 import functools
 import io
@@ -9,7 +8,7 @@ import pickle
 import struct
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from zlib_ng import zlib_ng
 
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.formats import zip_reader
-from lowmem_ckpt.formats.drafts import Draft, Written
+from lowmem_ckpt.formats.drafts import Draft, IsInFront, Written
 from lowmem_ckpt.storage.interface import Sink, Source
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Content, Produced, Segment, segment_of
@@ -276,27 +275,28 @@ def _sizes(sizes: Iterable[int]) -> bytes:
     return pickle.MARK + b"".join(listed) + pickle.TUPLE
 
 
-def draft(obj: Any) -> Draft:
-    with contextlib.suppress(NotPlainError):
+def draft(obj: Any, is_in_front: IsInFront | None = None) -> Draft:
+    contents: list[Content]
+    try:
         index, storages = dump_plain(obj)
-        return Draft([*storages], functools.partial(_archive, index))
-    return _draft_any(obj)
+        contents = [*storages]
+    except NotPlainError:
+        pickler = _Pickler(file := io.BytesIO())
+        pickler.dump(canonical(obj, {}))
+        index, contents = file.getvalue(), pickler.contents
+    order: Sequence[int] = range(len(contents))
+    if is_in_front:
+        order = sorted(order, key=lambda number: not is_in_front(contents[number]))
+    return Draft(contents, functools.partial(_archive, index, order))
 
 
-def _draft_any(obj: Any) -> Draft:
-    index = io.BytesIO()
-    pickler = _Pickler(index)
-    pickler.dump(canonical(obj, {}))
-    return Draft(pickler.contents, functools.partial(_archive, index.getvalue()))
-
-
-def _archive(index: bytes, data: list[Segment]) -> "ZipWriter":
+def _archive(index: bytes, order: Sequence[int], data: list[Segment]) -> "ZipWriter":
     # torch also writes `.format_version`, a promise of its own exact layout that we don't make.
     return ZipWriter(
         {
             "archive/data.pkl": segment_of(index),
             "archive/byteorder": segment_of(sys.byteorder.encode()),
-            **{f"archive/data/{number}": segment for number, segment in enumerate(data)},
+            **{f"archive/data/{number}": data[number] for number in order},
             "archive/version": segment_of(b"3\n"),
         }
     )

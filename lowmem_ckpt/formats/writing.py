@@ -10,7 +10,7 @@ import torch
 from lowmem_ckpt import storage
 from lowmem_ckpt.errors import AnyPath, UnwritableError
 from lowmem_ckpt.formats import safetensors_file, torch_writer
-from lowmem_ckpt.formats.drafts import Draft, Layout, Written
+from lowmem_ckpt.formats.drafts import Draft, IsInFront, Layout, Written
 from lowmem_ckpt.storage.interface import Sink, Source
 from lowmem_ckpt.storage.urls import path_of
 from lowmem_ckpt.streaming.options import StreamOptions
@@ -27,13 +27,17 @@ def write_file(obj: Any, path: AnyPath, options: StreamOptions, format: str = "t
 
 
 def prepare(
-    obj: Any, format: str, name: AnyPath = "this file", advice: str = "Use the torch format."
+    obj: Any,
+    format: str,
+    name: AnyPath = "this file",
+    advice: str = "Use the torch format.",
+    is_in_front: IsInFront | None = None,
 ) -> "Prepared":
-    """Fix all but the tensor data. Equal state gives equal bytes. The last two are for errors."""
+    """Fix all but the tensor data. Equal state gives equal bytes. `name` is for errors."""
     if format not in FORMATS:
         raise ValueError(f"format must be one of {FORMATS}, not {format!r}")
     try:
-        return Prepared(_DRAFTERS[format](obj))
+        return Prepared(_DRAFTERS[format](obj, is_in_front))
     except RecursionError:
         raise UnwritableError(
             f"The state for {name} contains itself, or is nested too deeply, to be loaded again."

@@ -57,6 +57,18 @@ def parameters_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
+def is_memory_of(module: torch.nn.Module) -> Callable[[object], bool]:
+    """Return a test for the tensors and storages of the module's frozen parameters."""
+    storages = {_storage(p) for p in module.parameters() if not p.requires_grad} - {None}
+    return lambda memory: _storage(memory) in storages
+
+
+def _storage(memory: Any) -> torch.UntypedStorage | None:
+    if type(memory) in (torch.Tensor, torch.nn.Parameter) and memory.layout is torch.strided:
+        return memory.untyped_storage()
+    return memory if isinstance(memory, torch.UntypedStorage) else None
+
+
 def counterparts(module: torch.nn.Module, keys: Mapping[str, object]) -> dict[str, torch.Tensor]:
     """Return the module's parameter for each of `keys` that has one, with or without wrappers."""
     live = parameters_of(module)

@@ -171,6 +171,8 @@ def _arguments(options: Mapping[str, Any]) -> dict[str, Any]:
         bare = name.removeprefix("aws_").removeprefix("azure_").removeprefix("google_")
         if value is None or name == "config":
             continue
+        if isinstance(value, str):
+            value = value.strip()  # As read from a file. obstore would panic at a line break.
         if type(value) in (int, float):
             value = f"{value}s" if bare.endswith("timeout") else str(value)
         if "endpoint" in name and not re.match("https?://[^/]", str(value)):

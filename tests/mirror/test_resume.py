@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from speechbrain.utils.checkpoints import average_checkpoints
 from benchmarks.buckets import servers
 from benchmarks.buckets.proxy import CUT_REPLY
 from lowmem_ckpt import Checkpointer, CheckpointError, DamagedCheckpointError
+from lowmem_ckpt.store.mirror import download
 from tests.crashes.training import NAMES, Training, contents
 from tests.mirror.support import DENIED, DOWN, folders, is_part, large
 from tests.support import Buffers, PlainCheckpointer, assert_same, flip_bit, mlp
@@ -216,6 +218,55 @@ def test_another_runs_mirror_is_refused(bucket, tmp_path, has_id):
     assert len(training.checkpointer.list_checkpoints()) == 3
 
 
+def test_two_experiments_that_start_at_once_do_not_join(bucket, tmp_path):
+    first, second = (bucket.training(tmp_path / name, step) for step, name in enumerate("ab"))
+    assert first.resume() is second.resume() is None
+    first.save()
+    first.checkpointer.wait()
+    second.save()
+    for action in (second.checkpointer.wait, second.prune, bucket.training(tmp_path / "b").resume):
+        with pytest.raises(CheckpointError, match="mirror of its own"):
+            action()
+    assert bucket.steps() == [0]
+
+
+def test_a_download_that_was_killed_on_another_host_is_not_awaited(bucket, tmp_path, monkeypatch):
+    bucket.fill(tmp_path / "old", [1])
+    with ThreadPoolExecutor() as pool, bucket.holding(is_part) as is_held:
+        resumed = pool.submit(bucket.training(tmp_path / "first").resume)
+        is_held()
+        shutil.copytree(tmp_path / "first", tmp_path / "new")
+        (lock,) = (tmp_path / "new").glob("*.lock")
+        lock.write_text("elsewhere 1 2 3")
+    assert resumed.result() == 1
+    monkeypatch.setattr(download, "STALL_SECONDS", 0.05)
+    assert bucket.training(tmp_path / "new").resume() == 1
+
+
+def test_a_file_that_arrives_after_the_upload_follows_it(bucket, tmp_path):
+    path = Training(tmp_path / "old", 1).save().paramfiles["optimizer"]
+    path.rename(tmp_path / "late")
+    old = bucket.kind(tmp_path / "old", {})
+    old.recover_if_possible()
+    old.wait()
+    with pytest.raises(CheckpointError, match="both places"):
+        bucket.training(tmp_path / "early").resume()
+    (tmp_path / "late").rename(path)
+    old.recover_if_possible()
+    old.wait()
+    assert bucket.training(tmp_path / "new").resume() == 1
+
+
+def test_a_renamed_checkpoint_counts_once(bucket, tmp_path):
+    training = bucket.fill(tmp_path / "old", [1, 2])
+    (tmp_path / "old" / folders(tmp_path / "old")[0]).rename(tmp_path / "old" / "CKPT+keep")
+    training.resume()
+    training.checkpointer.wait()
+    for root in ("old", "new"):
+        found = bucket.training(tmp_path / root).checkpointer.find_checkpoints(min_key="step")
+        assert [c.meta["step"] for c in found] == [1, 2] and found[0].path.name == "CKPT+keep"
+
+
 def test_an_old_run_gets_a_mirror_and_a_copy_of_its_checkpoint_joins_it(bucket, tmp_path):
     plain = Training(tmp_path / "old", 1, PlainCheckpointer).save()
     bucket.fill(tmp_path / "old", [2])
@@ -257,7 +308,8 @@ def test_yaml_as_users_type_it(bucket, tmp_path):
                 AWS_ENDPOINT: {bucket.proxy.endpoint}
                 access_key_id: 12345
                 secret_access_key: {servers.SECRET}
-                session_token:
+                aws_session_token: "from a file\\n"
+                region:
                 allow_http: true
                 timeout: 60
     """)

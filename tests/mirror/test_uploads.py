@@ -1,5 +1,6 @@
 """What goes to the bucket, what stays there, and what happens when it fails."""
 
+import copy
 import json
 import random
 
@@ -142,6 +143,35 @@ def test_unchanged_weights_are_uploaded_once(bucket, tmp_path, options):
     bucket.kind(tmp_path / "new", loaded).recover_if_possible()
     for name, module in state.items():
         assert_same(loaded[name].state_dict(), module.state_dict())
+
+
+@pytest.mark.parametrize("format", ["torch", "safetensors"])
+@pytest.mark.filterwarnings("ignore:SpeechBrain's own")
+def test_frozen_weights_among_others_are_uploaded_once(bucket, tmp_path, format):
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(6)))
+    saver = bucket.kind(tmp_path, {"model": model}, format=format)
+    for _ in range(2):
+        for layer in model:
+            layer.weight.requires_grad_(False)
+            layer.bias.data += 1
+        with bucket.counting() as requests:
+            saved = saver.save_checkpoint()
+            saver.wait()
+    assert sum(request.sent for request in requests) < (9 if format == "safetensors" else 1) * MIB
+    path = saved.paramfiles["model"]
+    for mmap in (False, True) if format == "torch" else ():
+        loaded = torch.load(path, mmap=mmap)
+        assert list(loaded) == list(model.state_dict())
+        assert_same(loaded, model.state_dict())
+    bucket.kind(
+        tmp_path / "new", {"model": (other := copy.deepcopy(model).apply(_reset))}
+    ).recover_if_possible()
+    assert_same(other.state_dict(), model.state_dict())
+
+
+def _reset(module):
+    for parameter in module.parameters():
+        parameter.data.zero_()
 
 
 def test_a_part_that_has_gone_is_uploaded_again(bucket, tmp_path):

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import logging
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 from lowmem_ckpt import storage
 from lowmem_ckpt.errors import replaced
-from lowmem_ckpt.store import copying, publishing
+from lowmem_ckpt.store import claims, copying, publishing
 from lowmem_ckpt.store.checkpoint import PREFIX, StoredCheckpoint, files_of, unixtime_of
 from lowmem_ckpt.store.mirror import beside
 from lowmem_ckpt.store.mirror.records import Record
@@ -20,6 +21,7 @@ from lowmem_ckpt.store.mirror.view import View
 
 logger = logging.getLogger(__name__)
 
+STALL_SECONDS = 30.0
 _ATTEMPTS = 5
 
 
@@ -81,14 +83,14 @@ def fetch(files: Mapping[str, Path]) -> None:
 
 def download(remote: Remote, record: Record, target: Path, buffer_size: int) -> None:
     """Of the processes that want it on one disk, one downloads and the others wait."""
-    root = target.parent
-    token = hashlib.sha256(os.fsencode(f"{target.name} {record.unixtime}")).hexdigest()[:16]
-    failures = 0
+    root, name = target.parent, target.name.removeprefix(f"{PREFIX}+")
+    turn = failures = 0
     while unixtime_of(target) != record.unixtime:
+        token = hashlib.sha256(os.fsencode(f"{name} {record.unixtime} {turn}")).hexdigest()[:16]
         try:
-            staged = publishing.Staged(root, target.name.removeprefix(f"{PREFIX}+"), token)
+            staged = publishing.Staged(root, name, token)
         except FileExistsError:
-            publishing.wait_for(root, token)
+            turn += not _await_other(root, token)
             continue
         try:
             with contextlib.closing(staged):
@@ -99,6 +101,24 @@ def download(remote: Remote, record: Record, target: Path, buffer_size: int) -> 
             # Another process has cleared up after an earlier holder of the token, and was late.
             if (failures := failures + 1) == _ATTEMPTS:
                 raise
+
+
+def _await_other(root: Path, token: str) -> bool:
+    """Return False if it makes no progress. A kill on another host shows in no other way."""
+    folder, size, deadline = claims.hidden_folder(root, token), -1, 0.0
+    logger.info("Waiting for another process, which is downloading to %s", folder)
+
+    def watch() -> None:
+        nonlocal size, deadline
+        if (now := storage.size_of(folder)) != size:
+            size, deadline = now, time.monotonic() + STALL_SECONDS
+        elif time.monotonic() > deadline:
+            raise TimeoutError
+
+    with contextlib.suppress(TimeoutError):
+        publishing.wait_for(root, token, watch)
+        return True
+    return False
 
 
 def _copy(remote: Remote, record: Record, staged: publishing.Staged, buffer_size: int) -> None:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Container
 from pathlib import Path
 
+from lowmem_ckpt import storage
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.store.checkpoint import StoredCheckpoint
 from lowmem_ckpt.store.mirror.dooms import Saves
@@ -29,13 +30,21 @@ class Listing:
         found = {stored.path.name: stored for stored in local}
         sound, hidden = by_identity(local), Saves(doomed)
         by_slot = {identity.slot: identity for identity in sorted(sound)}
-        for token, record in survey.current().items() if survey else ():
+        by_time: dict[float, StoredCheckpoint | Record] = {i.unixtime: c for i, c in sound.items()}
+        for token, record in reversed(survey.current().items()) if survey else ():
             rival = by_slot.get(record.identity.slot)
             if record.identity in hidden or record.identity in sound:
                 continue
             if rival and self._is_newer(rival, record):
                 continue
             damage = record.damage or self._damage.get(record, {})
+            # A folder that the user has renamed is in the mirror under its old name too.
+            twin = record if damage else by_time.setdefault(record.unixtime, record)
+            if twin is not record and (twin.meta, twin.described) == (
+                record.meta,
+                record.described,
+            ):
+                continue
             # It takes the place of an older save under its name, and of nothing else.
             replaces = rival and not damage and sound[rival].path.name == record.name
             name = record.name if replaces or record.name not in found else f"{record.name}+{token}"
@@ -53,13 +62,18 @@ class Listing:
         mirrored = {record.identity.slot: record for record in survey.current().values()}
         unwanted = Saves(doomed)
 
-        def is_missing(identity: Identity) -> bool:
+        def is_missing(identity: Identity, stored: StoredCheckpoint) -> bool:
             record = mirrored.get(identity.slot)
             if record is None or self._is_newer(identity, record):
                 return True
-            return record.identity == identity and bool(record.damage)
+            if record.identity != identity:
+                return False
+            # A file may have reached the disk only after the upload.
+            lacking = record.described.keys() - record.files.keys() - record.inline.keys()
+            return bool(record.damage) or any(storage.is_file(stored.path / n) for n in lacking)
 
-        return {i: c for i, c in by_identity(local).items() if i not in unwanted and is_missing(i)}
+        found = by_identity(local).items()
+        return {i: c for i, c in found if i not in unwanted and is_missing(i, c)}
 
     def _is_newer(self, local: Identity, record: Record) -> bool:
         return local in self._unsent or local.unixtime > record.order

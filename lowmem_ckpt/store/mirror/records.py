@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -63,6 +63,11 @@ class Record:
             return {meta.FILE_NAME: "its record in the bucket cannot be read"}
         notes = json.loads(self.inline.get(damage.FILE_NAME, b"{}"))
         return {name: note["cause"] for name, note in notes.items()}
+
+    @functools.cached_property
+    def described(self) -> Mapping[str, manifest.FileInfo]:
+        found = manifest.decode(self.inline.get(manifest.FILE_NAME, b""), is_ours=True)
+        return found.files if found else {}
 
     def parts(self) -> Iterator[str]:
         return (part for file in self.files.values() for part in file.parts)

@@ -18,22 +18,31 @@ logger = logging.getLogger(__name__)
 FILE_NAME = "RUN_ID"
 
 
-def note_if_empty(root: Path, url: Url) -> None:
+def new() -> str:
+    return secrets.token_hex(8)
+
+
+def note_if_empty(root: Path, url: Url, own: str | None) -> None:
     """Call this before a save. The URL stands for the id that the folder has yet to adopt."""
     with contextlib.suppress(OSError):
         if not storage.exists(root / FILE_NAME) and _is_empty(root):
-            _write(root, str(url))
+            _write(root, own or str(url))
 
 
-def join(root: Path, remote: Remote, may_begin: bool) -> Survey:
-    """Survey the mirror, and raise if it is another run's. `may_begin` gives it an id."""
+def join(root: Path, remote: Remote, own: str | None, may_begin: bool) -> Survey:
+    """Survey the mirror, and raise if it is another run's. `may_begin` gives it an id.
+
+    `own` is the id of a run that has started from scratch, and so must adopt no other.
+    """
     survey, ours = remote.survey(), _read(root)
     is_free = ours == str(remote.url) or (not ours and _is_empty(root))
+    if is_free and own:
+        ours, is_free = own, False
     proposed = None
     if survey.run_id is None:
         if not may_begin:
             return survey
-        proposed = ours if ours and "://" not in ours else secrets.token_hex(8)
+        proposed = ours if ours and "://" not in ours else new()
         if not is_free:
             _write(root, ours := proposed)
         survey = remote.propose_run_id(survey, proposed)

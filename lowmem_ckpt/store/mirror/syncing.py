@@ -40,6 +40,7 @@ class Mirror:
         self._root, self._remote, self._buffer_size = root, remote, buffer_size
         self._needs = health.Needs()
         self._last: Survey | None = None
+        self._own_id: str | None = None
         self._is_another_runs = False
         self._has_tried = False
         self._dooms = Dooms()
@@ -55,7 +56,12 @@ class Mirror:
         self._worker = background.Worker(self._sync)
 
     def before_save(self) -> None:
-        run_id.note_if_empty(self._root, self._remote.url)
+        run_id.note_if_empty(self._root, self._remote.url, self._own_id)
+
+    def start_from_scratch(self) -> None:
+        """Another experiment with this mirror may start just now, and is not to be joined."""
+        if self._last and self._last.run_id is None:
+            self._own_id = self._own_id or run_id.new()
 
     def saved(self, identity: Identity, needs: health.Needs) -> None:
         self._refused = None
@@ -150,7 +156,7 @@ class Mirror:
 
     def _survey(self, may_begin: bool = False) -> Survey:
         try:
-            survey = self._note(run_id.join(self._root, self._remote, may_begin))
+            survey = self._note(run_id.join(self._root, self._remote, self._own_id, may_begin))
             self._is_another_runs = False
             return survey
         except OtherRunError:
