@@ -12,6 +12,7 @@ import threading
 import weakref
 
 from lowmem_ckpt.errors import AnyPath
+from lowmem_ckpt.threads import uninterrupted
 
 # No system allows so few that these would matter.
 _FEW = 16
@@ -23,6 +24,7 @@ _read: "weakref.WeakSet[io.FileIO]" = weakref.WeakSet()
 
 
 class Writable:
+    @uninterrupted
     def __init__(self, path: AnyPath, flags: int) -> None:
         with _no_fork:
             # Its mode is left to the user's umask.
@@ -43,14 +45,13 @@ class Writable:
 
 def keep_open(file: io.FileIO) -> bool:
     """Whether there is room for it. Readers take at most a quarter of what a process may open."""
-    with _no_fork:
-        if len(_read) >= _FEW and sys.platform != "win32":
-            import resource
+    if len(_read) >= _FEW and sys.platform != "win32":
+        import resource
 
-            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-            if limit != resource.RLIM_INFINITY and len(_read) >= limit // 4:
-                return False
-        _read.add(file)
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if limit != resource.RLIM_INFINITY and len(_read) >= limit // 4:
+            return False
+    _read.add(file)
     return True
 
 
