@@ -8,12 +8,16 @@ import multiprocessing
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 
 from lowmem_ckpt.threads import Crew, uninterrupted
 
 logger = logging.getLogger(__name__)
+
+# For the call that has woken a worker, to return before the two compete.
+_HEAD_START = 0.005
 
 
 class Abandoned(Exception):
@@ -91,6 +95,7 @@ class Worker:
                 crew.dismiss()
 
     def _run(self) -> None:
+        time.sleep(_HEAD_START)
         while self._is_wanted():
             try:
                 self._work()

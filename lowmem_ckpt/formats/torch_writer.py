@@ -281,13 +281,17 @@ def draft(obj: Any, is_in_front: IsInFront | None = None) -> Draft:
         index, storages = dump_plain(obj)
         contents = [*storages]
     except NotPlainError:
-        pickler = _Pickler(file := io.BytesIO())
-        pickler.dump(canonical(obj, {}))
-        index, contents = file.getvalue(), pickler.contents
+        index, contents = _dump_any(obj)
     order: Sequence[int] = range(len(contents))
     if is_in_front:
         order = sorted(order, key=lambda number: not is_in_front(contents[number]))
     return Draft(contents, functools.partial(_archive, index, order))
+
+
+def _dump_any(obj: Any) -> tuple[bytes, list[Content]]:
+    pickler = _Pickler(index := io.BytesIO())
+    pickler.dump(canonical(obj, {}))
+    return index.getvalue(), pickler.contents
 
 
 def _archive(index: bytes, order: Sequence[int], data: list[Segment]) -> "ZipWriter":

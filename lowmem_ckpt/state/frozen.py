@@ -57,10 +57,10 @@ def parameters_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def is_memory_of(module: torch.nn.Module) -> Callable[[object], bool]:
-    """Return a test for the tensors and storages of the module's frozen parameters."""
+def is_memory_of(module: torch.nn.Module) -> Callable[[object], bool] | None:
+    """Return a test for the tensors and storages of the module's frozen parameters, if any."""
     storages = {_storage(p) for p in module.parameters() if not p.requires_grad} - {None}
-    return lambda memory: _storage(memory) in storages
+    return (lambda memory: _storage(memory) in storages) if storages else None
 
 
 def _storage(memory: Any) -> torch.UntypedStorage | None:

@@ -71,7 +71,7 @@ def test_plain_state_is_pickled_as_the_standard_pickler_would(tmp_path, monkeypa
     states = [random_state(random.Random(seed), 3 * seed) for seed in range(30)]
     states += [long_containers(), torch.ones(1, requires_grad=True), torch.ones(2**16).view(-1, 1)]
     with monkeypatch.context() as patch:
-        patch.delattr(torch_writer, "_draft_any")
+        patch.delattr(torch_writer, "_dump_any")
         quick = [written(state, tmp_path / f"quick{n}") for n, state in enumerate(states)]
 
     def refuse(state):
