@@ -27,7 +27,7 @@ from lowmem_ckpt.dropin.progress import progress_bar
 from lowmem_ckpt.dropin.ranks import guarded, together
 from lowmem_ckpt.formats.dcp.dtensors import local_tensor
 from lowmem_ckpt.formats.writing import Prepared, prepare
-from lowmem_ckpt.state import frozen
+from lowmem_ckpt.state import frozen, parameter_names
 from lowmem_ckpt.state.sharded import is_sharded
 from lowmem_ckpt.storage.urls import path_of
 from lowmem_ckpt.store import checkpoint, claims, linking, manifest, publishing
@@ -87,10 +87,15 @@ class BaseWeights:
 
 
 def states_to_write(
-    name: str, obj: Any, hook: Any, path: Path, base: BaseWeights | None
+    name: str,
+    obj: Any,
+    hook: Any,
+    path: Path,
+    base: BaseWeights | None,
+    others: Mapping[str, Any] = {},
 ) -> Iterator[tuple[Path, Any]]:
     """`base` is given where frozen parameters are to be left out."""
-    state_dict = obj.state_dict()
+    state_dict = parameter_names.with_names(obj, obj.state_dict(), others)
     if not state_dict:
         logger.warning("%s gets an empty state dict, from %s.", path.name, type(obj).__name__)
     absent = {}
@@ -303,11 +308,14 @@ class Save:
         storage.make_folders(shared)
         return shared
 
+    def _objects(self) -> dict[str, Any]:
+        return {recoverable.name: recoverable.obj for recoverable in self._recoverables}
+
     def _write_shards(self, recoverable: Recoverable, folder: Path, stream: StreamOptions) -> None:
         distributed.require_shared_save(recoverable.name, self._has_own_disks)
         path = folder / f"{recoverable.name}{checkpoint.SUFFIX}"
         name, obj, hook = recoverable.name, recoverable.obj, recoverable.save_hook
-        states = states_to_write(name, obj, hook, path, base=None)
+        states = states_to_write(name, obj, hook, path, None, self._objects())
         self._synced.update(
             written := distributed.write_shards(lambda: next(states)[1], path, stream)
         )
@@ -334,7 +342,7 @@ class Save:
         name, obj, hook = recoverable.name, recoverable.obj, recoverable.save_hook
         # As in SpeechBrain, a collective inside `state_dict()` must not wait for the others.
         with MainProcessContext():
-            states = list(states_to_write(name, obj, hook, path, options.base))
+            states = list(states_to_write(name, obj, hook, path, options.base, self._objects()))
         sorts = options.has_frozen_in_front and isinstance(obj, torch.nn.Module)
         is_in_front = frozen.is_memory_of(obj) if sorts else None
         for target, state_dict in states:
