@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import contextvars
 import dataclasses
 import dis
 import functools
@@ -15,12 +16,15 @@ import torch
 from speechbrain import Stage, core
 
 from lowmem_ckpt.brain import record as records
+from lowmem_ckpt.brain.attributes.tracker import Baseline
 from lowmem_ckpt.brain.record import Record
 from lowmem_ckpt.brain.run import Run
 from lowmem_ckpt.dropin import ranks
 from lowmem_ckpt.state.sharded import is_sharded
 
 _SPEECHBRAIN_FIT_BATCH = core.Brain.fit_batch
+
+_running: contextvars.ContextVar[Run | None] = contextvars.ContextVar("run", default=None)
 
 _NAME = "on_fit_batch_end"
 # With these, code can get at a variable without naming it.
@@ -63,6 +67,7 @@ class Brain(core.Brain):
     # No `__init__` sets these, since `install()` also converts Brains that exist already.
     _lowmem_run: Run | None = None
     _lowmem_last_record: Record | None = None
+    _lowmem_baseline: Baseline | None = None
 
     def fit(
         self,
@@ -78,16 +83,29 @@ class Brain(core.Brain):
         if self.checkpointer is None or self.test_only:
             super().fit(epoch_counter, *rest)
             return
+        if outer := _running.get():
+            # It is a part of a hook, which a restart can only repeat as a whole.
+            with outer.nesting():
+                super().fit(epoch_counter, *rest)
+            return
+        self._lowmem_baseline = self._lowmem_baseline or Baseline()
         last, self._lowmem_last_record = self._lowmem_last_record, None
-        run = Run(self, epoch_counter, valid_set is not None, last.fits + 1 if last else 0)
+        run = Run(
+            self,
+            epoch_counter,
+            valid_set is not None,
+            last.fits + 1 if last else 0,
+            self._lowmem_baseline,
+        )
         records.save_with(self, _record_of)
-        self._lowmem_run = run
+        self._lowmem_run, token = run, _running.set(run)
         try:
             with run.fitting():
-                super().fit(run.epochs(), *rest)
-            self._lowmem_last_record = run.record()
+                super().fit(run.epochs(train_set, valid_set), *rest)
+            self._lowmem_last_record = run.last_record()
         finally:
             self._lowmem_run = None
+            _running.reset(token)
 
     def on_fit_start(self) -> None:
         """Prepare as SpeechBrain does. All ranks resume from one checkpoint."""
@@ -129,21 +147,24 @@ class Brain(core.Brain):
 
     def _fit_train(self, train_set: Any, epoch: int, enable: bool) -> None:
         fit_train = super()._fit_train
-        if self._lowmem_run:
+        if self._lowmem_run and not self._lowmem_run.is_nested:
             self._lowmem_run.train(train_set, lambda batches: fit_train(batches, epoch, enable))
         else:
             fit_train(train_set, epoch, enable)
 
     def _fit_valid(self, valid_set: Any, epoch: int, enable: bool) -> None:
         fit_valid = super()._fit_valid
-        if self._lowmem_run:
+        if self._lowmem_run and not self._lowmem_run.is_nested:
             self._lowmem_run.validate(valid_set, lambda batches: fit_valid(batches, epoch, enable))
         else:
             fit_valid(valid_set, epoch, enable)
 
     def _should_save_intra_epoch_ckpt(self, last_ckpt_time: float, steps_since_ckpt: int) -> bool:
         is_due = super()._should_save_intra_epoch_ckpt(last_ckpt_time, steps_since_ckpt)
-        return self._lowmem_run.after_batch(is_due) if self._lowmem_run else is_due
+        if self._lowmem_run:
+            return self._lowmem_run.after_batch(is_due)
+        outer = _running.get()
+        return is_due and not (outer and outer.saves_with(self.checkpointer))
 
 
 def _frees_outputs(brain: Brain) -> bool:

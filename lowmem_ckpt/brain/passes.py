@@ -3,32 +3,17 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 from speechbrain.dataio.dataloader import LoopedLoader, SaveableDataLoader
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from lowmem_ckpt.brain import preemption, private
+from lowmem_ckpt.brain import preemption, private, snapshots
+from lowmem_ckpt.brain.attributes.tracker import Tracker
+from lowmem_ckpt.brain.batches import Batches
 from lowmem_ckpt.brain.snapshots import Snapshot, Snapshots
-
-
-@dataclass
-class Batches:
-    """Stands in for a loader, which may or may not have a length."""
-
-    loader: Any
-    iterate: Callable[[], Iterator[Any]]
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.iterate()
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.loader, name)
+from lowmem_ckpt.brain.workers import States, Workers
 
 
 def inner(loader: Any) -> Any:
@@ -48,20 +33,46 @@ def forget_position(loader: Any) -> None:
         private.skip_batches(loader, None)
 
 
-def open_loader(name: str, loader: Any, snapshots: Snapshots) -> Iterator[Any]:
-    with preemption.shielding_workers(loader), snapshots.starting_workers(name, loader):
+def batching_of(loader: Any) -> dict[str, int | None]:
+    """What a count of batches depends on."""
+    source = inner(loader)
+    sampler = getattr(source, "batch_sampler", None)
+    size = sampler.batch_size if isinstance(sampler, BatchSampler) else None
+    dataset = getattr(source, "dataset", None)
+    return {"batch_size": size, "batches": _length(source), "examples": _length(dataset)}
+
+
+def _length(obj: Any) -> int | None:
+    with contextlib.suppress(TypeError):
+        return len(obj)
+    return None
+
+
+def open_loader(
+    name: str, loader: Any, snapshots: Snapshots, tracker: Tracker, workers: Workers
+) -> Iterator[Any]:
+    with (
+        workers.starting(loader, lambda: tracker.generators_of(name)),
+        preemption.shielding_workers(loader),
+        snapshots.starting_workers(name, loader),
+    ):
         return iter(loader)
 
 
 class _Pass:
     def __init__(self, iterator: Iterator[Any], taken: int) -> None:
         self._iterator, self.taken = iterator, taken
+        self.has_ended = False
 
     def __iter__(self) -> "_Pass":
         return self
 
     def __next__(self) -> Any:
-        batch = next(self._iterator)
+        try:
+            batch = next(self._iterator)
+        except StopIteration:
+            self.has_ended = True
+            raise
         self.taken += 1
         return batch
 
@@ -69,15 +80,25 @@ class _Pass:
 class Position:
     """In the training set: how the current pass began, and how many batches it has given."""
 
-    def __init__(self, snapshots: Snapshots) -> None:
-        self._snapshots = snapshots
+    def __init__(self, snapshots: Snapshots, tracker: Tracker) -> None:
+        self._snapshots, self._tracker = snapshots, tracker
         self.start: Snapshot | None = None
         self._pass = _Pass(iter(()), 0)
         self._is_behind = False
+        self.workers = Workers()
+        # Of the iterator: how many batches it has skipped, and how many make a round of workers.
+        self._skipped = self._round = 0
 
     @property
     def taken(self) -> int:
         return self._pass.taken
+
+    def worker_states(self, goes_on: bool) -> States:
+        """For a resume that `goes_on` with this pass, or else begins the next."""
+        if self._pass.has_ended or not goes_on:
+            return self.workers.states()
+        # A stream is read again from its start.
+        return self.workers.states(self._round and (self.taken - self._skipped) // self._round)
 
     def move_to(self, start: Snapshot | None, taken: int) -> None:
         """The next iterator will begin there."""
@@ -86,49 +107,73 @@ class Position:
 
     @contextlib.contextmanager
     def iterating(self, loader: Any, recoverables: list[object]) -> Iterator[Iterator[Any]]:
-        source = inner(loader)
-        if self._is_behind and _can_catch_up(loader, recoverables):
-            self._catch_up(source)
-            if source is loader:
-                yield self._pass
-                return
-            loader.iterator = self._pass
+        source, is_behind = inner(loader), self._is_behind
         self._is_behind = False
+        if is_behind and _finds_own_place(source, recoverables):
+            self._go_on(source)
+        # To read a looped stream up to here could take as long as all training so far.
+        elif is_behind := is_behind and (source is loader or can_skip(source)):
+            self._catch_up(source)
         if source is loader:
-            yield self._begin(source)
+            yield self._pass if is_behind else self._begin(source)
             return
+        if is_behind:
+            loader.iterator = self._pass
         loader.loader = Batches(source, lambda: self._begin(source))
         try:
             yield iter(loader)
         finally:
             loader.loader = source
 
+    def _open(self, loader: Any, skipped: int = 0) -> Iterator[Any]:
+        self._skipped, self._round = skipped, loader.num_workers if can_skip(loader) else 0
+        return open_loader("train_set", loader, self._snapshots, self._tracker, self.workers)
+
     def _begin(self, loader: Any) -> _Pass:
-        self.start = self._snapshots.take(order_only=True)
-        self._pass = _Pass(open_loader("train_set", loader, self._snapshots), 0)
+        attributes = self._tracker.take_order().pack()
+        self.start = {**self._snapshots.take(order_only=True), "attributes": attributes}
+        self._pass = _Pass(self._open(loader), 0)
         return self._pass
+
+    def _go_on(self, loader: Any) -> None:
+        """An iterator draws a seed when it is made, and this one had been made before the save."""
+        assert self.start is not None
+        devices, generator = self._snapshots.devices, getattr(loader, "generator", None)
+        now, own = snapshots.generator_states(devices), generator and generator.get_state()
+        snapshots.set_generator_states(self.start["generators"], devices)
+        self._pass = _Pass(self._open(loader), self.taken)
+        self._round = 0
+        snapshots.set_generator_states(now, devices)
+        if generator:
+            generator.set_state(own)
 
     def _catch_up(self, loader: Any) -> None:
         """Make the iterator at the same point of the random streams as before, and skip ahead."""
         assert self.start is not None
-        now, taken = self._snapshots.take(order_only=True), self.taken
+        now, taken, put_back = (
+            self._snapshots.take(order_only=True),
+            self.taken,
+            self._tracker.hold(),
+        )
+        if "attributes" in self.start:
+            self._tracker.rewind(self.start["attributes"])
         self._snapshots.restore(self.start)
+        skipped = 0
         if can_skip(loader):
-            private.skip_batches(loader, taken)
-        iterator = open_loader("train_set", loader, self._snapshots)
-        if not can_skip(loader):
-            collections.deque(itertools.islice(iterator, taken), maxlen=0)
-        self._pass, self._is_behind = _Pass(iterator, taken), False
+            # Each worker has to get the batches that it would have got.
+            private.skip_batches(loader, skipped := taken - taken % (loader.num_workers or 1))
+        iterator = self._open(loader, skipped)
+        collections.deque(itertools.islice(iterator, taken - skipped), maxlen=0)
+        self._pass = _Pass(iterator, taken)
+        put_back()
         self._snapshots.restore(now)
 
 
-def _can_catch_up(loader: Any, recoverables: list[object]) -> bool:
-    source = inner(loader)
-    if isinstance(source, SaveableDataLoader) and can_skip(source):
-        return True
-    # One that is saved finds its own place.
-    parts = [source, *(getattr(source, n, source) for n in ("dataset", "sampler", "batch_sampler"))]
-    if {*map(id, parts)} & {*map(id, recoverables)}:
+def _finds_own_place(loader: Any, recoverables: list[object]) -> bool:
+    if isinstance(loader, SaveableDataLoader) and can_skip(loader):
         return False
-    # To read a looped stream up to here could take as long as all training so far.
-    return source is loader or can_skip(source)
+    names = ("sampler", "batch_sampler", *(() if can_skip(loader) else ("dataset",)))
+    parts = [loader, *(getattr(loader, name, loader) for name in names)]
+    if isinstance(loader, SaveableDataLoader):  # It saves no place in a stream.
+        parts = [part for part in parts if part is not loader]
+    return bool({*map(id, parts)} & {*map(id, recoverables)})

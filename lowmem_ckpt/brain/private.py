@@ -1,9 +1,49 @@
 """All that `Brain` reads or sets of the private state of SpeechBrain and of torch's loaders."""
 
+import functools
 from typing import Any
 
 import torch
 from speechbrain.augment.time_domain import AddNoise
+from speechbrain.utils.run_opts import RunOptions
+
+MODULE_INTERNALS = frozenset([*vars(torch.nn.Module()), "_compiled_call_impl"])
+# An RNN's second list of its parameters, and what schedulers note for their warnings.
+DERIVED_ATTRIBUTES = frozenset(["_flat_weights", "_flat_weight_refs", "_opt_called"])
+# The Brain's attributes that SpeechBrain or `RESUME.pt` has, or that are roots of their own.
+OF_THE_LOOP = frozenset([
+    "step", "optimizer_step", "avg_train_loss", "nonfinite_count", "train_sampler", "checkpointer",
+    "modules", "hparams", "profiler", "training_ctx", "evaluation_ctx",
+    "_lowmem_run", "_lowmem_last_record", "_lowmem_baseline",
+])  # fmt: skip
+_WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+
+
+@functools.cache
+def run_options() -> frozenset[str]:
+    return frozenset(RunOptions().as_dict())
+
+
+def unwrapped(obj: Any) -> Any:
+    """Without the wrappers that a run's options add. Their attributes are of one process."""
+    while isinstance(obj, torch.nn.Module):
+        inner = obj.module if isinstance(obj, _WRAPPERS) else obj._modules.get("_orig_mod")
+        if inner is None:
+            break
+        obj = inner
+    return obj
+
+
+def parts_of(module: torch.nn.Module) -> tuple[Any, Any, set[str], Any, list[Any]]:
+    """Its parameters, buffers, names of buffers that are not saved, children, and forward hooks."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    unsaved = module._non_persistent_buffers_set
+    return module._parameters, module._buffers, unsaved, module._modules, hooks
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with most writes in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def skip_batches(loader: Any, count: int | None) -> None:

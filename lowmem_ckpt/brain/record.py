@@ -17,7 +17,7 @@ from lowmem_ckpt import storage
 from lowmem_ckpt.dropin import ranks
 from lowmem_ckpt.errors import CheckpointError, damaged
 from lowmem_ckpt.formats.tensor_file import TensorFile
-from lowmem_ckpt.store.checkpoint import RECORD_NAME
+from lowmem_ckpt.store.checkpoint import RECORD_NAME, StoredCheckpoint, as_far_as_readable
 from lowmem_ckpt.streaming.options import StreamOptions
 
 FILE_NAME = RECORD_NAME
@@ -58,6 +58,7 @@ class Loaded:
     record: Record | None = None
     # If not, the record is rank 0's.
     is_own: bool = False
+    checkpoint: StoredCheckpoint | None = None
 
 
 def write(folder: Path, record: Record) -> None:
@@ -88,7 +89,7 @@ def read(folder: Path, end_of_epoch: bool) -> Loaded:
     for field in dataclasses.fields(record):
         if field.type in (int, float, str) and type(getattr(record, field.name)) is not field.type:
             raise damaged(path, f"its {field.name} is no {field.type.__name__}")
-    return Loaded(end_of_epoch, record, is_own)
+    return Loaded(end_of_epoch, record, is_own, as_far_as_readable(folder, storage.listing(folder)))
 
 
 def save_with(brain: Any, record_of: Callable[[Any], Record | None]) -> None:

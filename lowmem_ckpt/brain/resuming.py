@@ -12,10 +12,26 @@ from speechbrain.utils.distributed import if_main_process
 
 from lowmem_ckpt.brain import passes
 from lowmem_ckpt.brain import record as records
+from lowmem_ckpt.brain.attributes import tracker
+from lowmem_ckpt.brain.attributes.reach import MAX_OBJECTS
 from lowmem_ckpt.brain.record import Loaded, Record
 from lowmem_ckpt.dropin import ranks
+from lowmem_ckpt.errors import printable
 
 logger = logging.getLogger(__name__)
+
+AFTER_THE_SAVE = "after the save"
+_MAX_PATHS = 8
+_REMEDY = "If training depends on it, give it hooks and make it a recoverable."
+_CAUSES = {
+    tracker.TOO_LARGE: "training has changed {}, for which 16 MiB leave no room. " + _REMEDY,
+    tracker.NO_DATA: "training has changed {}, which cannot be saved as plain data. " + _REMEDY,
+    tracker.NO_RECOVERABLE: "training has changed {}, which no recoverable holds. Add its module.",
+    tracker.DIFFERS: "{} could not be restored. " + _REMEDY,
+    tracker.TOO_MANY: f"the recipe reaches over {MAX_OBJECTS:,} objects, and only those are saved.",
+    AFTER_THE_SAVE: "`on_stage_end` changes {} after it saves. Make the save its last statement.",
+}
+_KEPT = "%s: this run starts with another value than the saved run did, and keeps it."
 
 
 class Caveats:
@@ -23,23 +39,35 @@ class Caveats:
 
     def __init__(self) -> None:
         self._logged: set[str] = set()
+        self._named: set[str] = set()
 
     def log(self, cause: str) -> None:
         if cause not in self._logged and if_main_process():
             logger.warning("A resume may not be bit-exact: %s", cause)
         self._logged.add(cause)
 
+    def name(self, findings: tracker.Findings) -> None:
+        """Each path is named once, whatever the cause."""
+        for cause, paths in findings.items():
+            new = [path for path in paths if path not in self._named]
+            self._named.update(new)
+            listed = ", ".join(f"`{printable(path)}`" for path in new[:_MAX_PATHS])
+            listed += f" and {len(new) - _MAX_PATHS:,} more" if len(new) > _MAX_PATHS else ""
+            if cause == tracker.KEPT:
+                if new and if_main_process():
+                    logger.warning(_KEPT, listed)
+            elif new or cause == tracker.TOO_MANY:
+                self.log(_CAUSES[cause].format(listed))
+
+    def pass_over(self, path: str) -> None:
+        self._named.add(path)
+
     def check_setup(self, brain: Any, epoch_counter: object, loader: Any) -> None:
         source = passes.inner(loader)
         if not any(obj is epoch_counter for obj in brain.checkpointer.recoverables.values()):
             self.log("the epoch counter is no recoverable, so a restart counts epochs anew.")
-        if getattr(source, "num_workers", 0):
-            self.log(
-                "random numbers that the dataset draws inside loader workers are not restored. "
-                "If it draws any, draw them in `compute_forward`, or use num_workers=0."
-            )
-            if not getattr(source, "in_order", True):
-                self.log("with in_order=False, the order of batches depends on timing.")
+        if getattr(source, "num_workers", 0) and not getattr(source, "in_order", True):
+            self.log("with in_order=False, the order of batches depends on timing.")
         if isinstance(loader, LoopedLoader) and not passes.can_skip(source):
             self.log("a looped stream starts anew, unless the dataset saves its own position.")
         is_cpu = torch.device(brain.device).type == "cpu"
@@ -93,6 +121,17 @@ def usable(loaded: Loaded | None, brain: Any, fits: int, caveats: Caveats) -> Re
         caveats.log(f"the checkpoint's {records.FILE_NAME} is from another step, and is ignored.")
     elif record.fits >= fits:  # A second `fit` loads what the first has saved. That is no restart.
         return record
+    return None
+
+
+def batches_done(record: Record, batching: dict[str, int | None]) -> int | None:
+    """How many of today's batches the pass had covered. None if that is no whole number."""
+    then = record.now.get("batching", batching)
+    if then == batching:
+        return record.taken
+    old, new = then["batch_size"], batching["batch_size"]
+    if old and new and then["examples"] == batching["examples"] and record.taken * old % new == 0:
+        return record.taken * old // new
     return None
 
 

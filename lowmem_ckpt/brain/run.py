@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,15 +12,23 @@ from speechbrain import Stage
 from speechbrain.dataio.dataloader import LoopedLoader
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lowmem_ckpt import background
+from lowmem_ckpt import background, cleanup
 from lowmem_ckpt.brain import passes, preemption, resuming, snapshots, stage_hooks
 from lowmem_ckpt.brain import record as records
+from lowmem_ckpt.brain.attributes import tracker
+from lowmem_ckpt.brain.attributes.changes import REFERENCE, VALUE, Changes
+from lowmem_ckpt.brain.attributes.tracker import Baseline, Tracker
+from lowmem_ckpt.brain.batches import Batches
 from lowmem_ckpt.brain.preemption import Preemption
 from lowmem_ckpt.brain.record import DONE, TRAINING, VALIDATING, Loaded, Record
 from lowmem_ckpt.brain.resuming import Caveats, Start
 from lowmem_ckpt.brain.snapshots import Snapshot, Snapshots, forget_early_stopping
-from lowmem_ckpt.brain.stage_hooks import hold_statistics
+from lowmem_ckpt.brain.workers import Workers
 from lowmem_ckpt.dropin import ranks
+from lowmem_ckpt.dropin.checkpointer import Checkpointer
+from lowmem_ckpt.dropin.resume import as_checkpoint
+from lowmem_ckpt.formats.dcp.dtensors import local_tensor
+from lowmem_ckpt.store.checkpoint import StoredCheckpoint
 
 logger = logging.getLogger(__name__)
 
@@ -27,20 +36,31 @@ logger = logging.getLogger(__name__)
 class Run:
     """SpeechBrain's loops stay in charge. They iterate over our stand-ins for their inputs."""
 
-    def __init__(self, brain: Any, epoch_counter: Any, has_valid_set: bool, fits: int) -> None:
+    def __init__(
+        self, brain: Any, epoch_counter: Any, has_valid_set: bool, fits: int, baseline: Baseline
+    ) -> None:
         self._brain, self._counter, self._fits = brain, epoch_counter, fits
         (self._validates,) = ranks.on_any(has_valid_set)
         self._caveats = Caveats()
         self._snapshots = Snapshots(brain, epoch_counter)
-        self._position = passes.Position(self._snapshots)
+        self._tracker = Tracker(brain, epoch_counter, baseline)
+        self._position = passes.Position(self._snapshots, self._tracker)
+        self._valid_workers = Workers()
+        self._batching: dict[str, int | None] = {}
+        self._is_looped = False
+        # Whether a hook is inside a `fit` of its own.
+        self.is_nested = False
         self._handover = stage_hooks.Handover(brain)
         self._from_batches = stage_hooks.Handover(brain)
         self._listener = preemption.Listener()
         self._preemption = Preemption(brain.checkpointer)
         self._starting = contextlib.ExitStack()
+        self._made: list[tuple[Any, Any]] = []
         self._loaded: Loaded | None = None
         # What the first epoch has yet to restore.
         self._resume: tuple[Start, Record] | None = None
+        self._checkpoint: StoredCheckpoint | None = None
+        self._is_own = True
         self._epoch, self._phase = 0, DONE
         self._epoch_start: Snapshot | None = None
         self._batch_count: int | None = None
@@ -70,6 +90,7 @@ class Run:
                 self._starting.enter_context(records.reading(brain, self._note_load))
                 # A recipe's own `on_fit_start` may load by itself.
                 self._starting.enter_context(ranks.if_all_come(brain))
+                self._starting.enter_context(self._noting_loaders())
                 yield
                 background.wait()
                 if self._is_before_checkpoint():
@@ -79,6 +100,31 @@ class Run:
             background.wait()
             # A signal that came later would end the process at once.
             background.outlast_uploads()
+
+    @contextlib.contextmanager
+    def _noting_loaders(self) -> Iterator[None]:
+        """`fit` makes them of datasets, and would show them only as each stage begins."""
+        brain, make = self._brain, self._brain.make_dataloader
+        own = vars(brain).get("make_dataloader")
+
+        def make_and_note(dataset: Any, *args: Any, **kwargs: Any) -> Any:
+            self._made.append((dataset, loader := make(dataset, *args, **kwargs)))
+            return loader
+
+        brain.make_dataloader = make_and_note
+        try:
+            yield
+        finally:
+            del brain.make_dataloader
+            vars(brain).update({"make_dataloader": own} if own else {})
+
+    @contextlib.contextmanager
+    def nesting(self) -> Iterator[None]:
+        with cleanup.setting(self, "is_nested", True):
+            yield
+
+    def saves_with(self, checkpointer: object) -> bool:
+        return checkpointer is self._brain.checkpointer
 
     def _is_before_checkpoint(self) -> bool:
         """Whether nothing was trained, as the checkpoint is of a later epoch or a later `fit`."""
@@ -93,9 +139,17 @@ class Run:
     def _note_step(self, optimizer: object, *_: object) -> None:
         self._stepped.add(id(optimizer))
 
-    def epochs(self) -> Iterator[int]:
+    def epochs(self, train_set: Any, valid_set: Any) -> Iterator[int]:
         """Its body starts once `on_fit_start` has loaded a checkpoint."""
         self._starting.close()
+        loaders = {"train_set": train_set, "valid_set": valid_set}
+        for name, given in loaders.items():
+            if self._made and self._made[0][0] is given:
+                loaders[name] = self._made.pop(0)[1]
+        self._made.clear()
+        self._batching = passes.batching_of(loaders["train_set"])
+        self._is_looped = isinstance(loaders["train_set"], LoopedLoader)
+        self._tracker.begin(loaders)
         if not self._prepare_resume():
             return
         for epoch in self._counter:
@@ -118,6 +172,10 @@ class Run:
         can_count = counted == (record.epoch if loaded.end_of_epoch else record.epoch - 1)
         can_validate = self._validates and not lacks_attributes and can_count
         start = resuming.choose_start(record, loaded.end_of_epoch, can_validate)
+        taken = resuming.batches_done(record, self._batching)
+        (has_no_place,) = ranks.on_any(taken is None)
+        if start is Start.NEXT_BATCH and (has_no_place or taken != record.taken):
+            start, record = self._with_other_batches(record, None if has_no_place else taken)
         if can_count:
             self._counter.current = record.epoch if start is Start.NEXT_EPOCH else record.epoch - 1
         elif counted == 0:  # A new counter, as for a second stage, has not stopped with the old.
@@ -125,17 +183,46 @@ class Run:
         self._resume, self._epoch = (start, record), record.epoch
         self._may_lack_attributes = start is Start.VALIDATION and loaded.end_of_epoch
         self._snapshots.is_own = loaded.is_own
-        if record.world_size == ranks.rank_and_count()[1]:
-            self._position.move_to(record.pass_start, record.taken)
+        self._checkpoint, self._is_own = loaded.checkpoint, loaded.is_own
+        if record.world_size == ranks.rank_and_count()[1] and not has_no_place:
+            self._position.move_to(record.pass_start, taken or 0)
+            if taken == record.taken:
+                states = record.now.get("worker_states", {})
+                self._position.workers.restored = states.get("train_set")
+                self._valid_workers.restored = states.get("valid_set")
         if not snapshots.fits_devices(record.now["generators"], self._snapshots.devices):
             self._caveats.log("the checkpoint was saved on another kind of device.")
         if start is not Start.NEXT_EPOCH:
             return True
         # A save inside `on_stage_end` comes before SpeechBrain resets these.
         brain.step, brain.avg_train_loss = 0, 0.0
-        self._snapshots.restore(record.now)
+        self._restore(record)
         is_debugged = brain.debug and record.epoch == brain.debug_epochs
         return not (is_debugged or brain._optimizer_step_limit_exceeded)
+
+    def _with_other_batches(self, record: Record, taken: int | None) -> tuple[Start, Record]:
+        if taken is None:
+            warnings.warn(
+                f"Epoch {record.epoch} restarts with the saved weights, since the batch size or the "
+                "training set has changed, and no batch starts where the checkpoint was saved.",
+                stacklevel=2,
+            )
+            return Start.SAME_EPOCH_ANEW, record
+        logger.info("The batch size has changed. Training goes on with the next example.")
+        step = record.step if self._is_looped else taken
+        return Start.NEXT_BATCH, dataclasses.replace(record, step=step)
+
+    def _restore(self, record: Record, is_final: bool = True) -> None:
+        if packed := record.now.get("attributes"):
+            custom = self._brain.checkpointer.custom_load_hooks
+            files = self._checkpoint.files if self._checkpoint else {}
+            loaded = [
+                n for n in self._brain.checkpointer.recoverables if n in files and n not in custom
+            ]
+            findings = self._tracker.restore(Changes.unpack(packed), loaded, self._is_own)
+            if is_final:
+                self._caveats.name(findings)
+        self._snapshots.restore(record.now)
 
     def train(self, loader: Any, fit_train: Callable[[Any], None]) -> None:
         brain = self._brain
@@ -147,14 +234,15 @@ class Run:
             assert record is not None
             arrive = self._repeat_epoch_start(record, start)
         else:
-            self._epoch_start, arrive = self._snapshots.take(order_only=True), lambda: None
+            self._epoch_start = self._snapshots.take(order_only=True)
+            arrive = self._tracker.watch_hook(is_of_training=True)
         if start is Start.VALIDATION:
             brain.on_stage_start(Stage.TRAIN, self._epoch)
             arrive()
             self._end_training()
             brain.step, brain.avg_train_loss = 0, 0.0
         else:
-            fit_train(passes.Batches(loader, lambda: self._train_batches(loader, arrive)))
+            fit_train(Batches(loader, lambda: self._train_batches(loader, arrive)))
         self._handover.stop_watching()
         self._check_last_save()
 
@@ -176,18 +264,25 @@ class Run:
             loader.step = record.step
         if start is Start.SAME_EPOCH_ANEW:
             self._brain.step, self._brain.avg_train_loss = 0, 0.0
-            self._snapshots.restore(record.now)
+            self._restore(record)
         return start, record
 
     def _repeat_epoch_start(self, record: Record, start: Start) -> Callable[[], None]:
         """Let `on_stage_start` draw what it drew before. Return what to call after it."""
         brain = self._brain
         self._epoch_start = record.epoch_start
+        self._restore(record, is_final=False)
         self._snapshots.restore(record.epoch_start or record.now)
-        put_back_schedules = stage_hooks.hold_schedules(self._recoverables)
+        put_back, weights = self._tracker.hold(), stage_hooks.sample_weights(brain.modules)
+        note_objects = self._tracker.watch_hook(is_of_training=True)
 
         def arrive() -> None:
-            put_back_schedules()
+            note_objects()
+            if ranks.on_any(stage_hooks.have_changed(brain.modules, weights))[0]:
+                self._load_weights_again()
+            put_back()
+            self._restore(record)
+            brain.step, brain.optimizer_step = record.step, record.optimizer_step
             brain.avg_train_loss = record.avg_train_loss
             brain.nonfinite_count = record.nonfinite_count
             if start is Start.VALIDATION:
@@ -196,9 +291,23 @@ class Run:
                     {k: v for k, v in record.summaries.items() if k not in attributes}
                 )
                 self._handover.restore(attributes)
-            self._snapshots.restore(record.now)
 
         return arrive
+
+    def _load_weights_again(self) -> None:
+        """`on_stage_start` has changed them, and the checkpoint has that change already."""
+        checkpointer, stored = self._brain.checkpointer, self._checkpoint
+        if not (isinstance(checkpointer, Checkpointer) and stored and stored.is_same_save()):
+            self._caveats.log("`on_stage_start` has changed weights a second time.")
+            return
+        kinds = torch.nn.Module | torch.optim.Optimizer
+        names = [
+            n
+            for n, r in checkpointer.recoverables.items()
+            if isinstance(r, kinds) and n in stored.files
+        ]
+        with ranks.all_load():
+            checkpointer.load_checkpoint(as_checkpoint(stored), only=names)
 
     def _train_batches(self, loader: Any, arrive: Callable[[], None]) -> Iterator[Any]:
         arrive()
@@ -224,7 +333,7 @@ class Run:
     def after_batch(self, is_save_due: bool) -> bool:
         """Stop if any rank was asked to. Return whether to make the save that is due."""
         brain = self._brain
-        if brain.step % brain.grad_accumulation_factor:
+        if self.is_nested or brain.step % brain.grad_accumulation_factor:
             return False
         is_asked, holds_gradients, is_last = ranks.on_any(
             bool(self._listener.received), self._holds_gradients(), brain.step == self._batch_count
@@ -240,7 +349,7 @@ class Run:
 
     def _has_unapplied_gradients(self) -> bool:
         return any(
-            parameter.grad is not None
+            parameter.grad is not None and bool(local_tensor(parameter.grad).any())
             for optimizer in self._recoverables
             if isinstance(optimizer, torch.optim.Optimizer) and id(optimizer) not in self._stepped
             for group in optimizer.param_groups
@@ -259,15 +368,18 @@ class Run:
         self._snapshots.add_loader("valid_set", passes.inner(loader))
         self._caveats.check_validation(loader)
         self._validation_start = self._new_record()
-        self._undo_validation = hold_statistics(self._recoverables)
+        self._undo_validation = self._tracker.hold(only_recoverables=True)
         self._stop_if_asked()
         weights = stage_hooks.sample_weights(self._brain.modules)
+        note_objects = self._tracker.watch_hook(is_of_training=False)
         with self._explaining_lost_statistics():
             if loader is None:
                 self._wait_for_validation()
                 fit_valid(None)
             else:
-                fit_valid(passes.Batches(loader, lambda: self._valid_batches(loader, weights)))
+                fit_valid(
+                    Batches(loader, lambda: self._valid_batches(loader, weights, note_objects))
+                )
         self._phase, self._validation_start, self._can_abandon = DONE, None, True
         self._check_last_save()
 
@@ -295,11 +407,16 @@ class Run:
         if take_back:
             take_back()
 
-    def _valid_batches(self, loader: Any, weights: list[torch.Tensor]) -> Iterator[Any]:
+    def _valid_batches(
+        self, loader: Any, weights: list[torch.Tensor], note_objects: Callable[[], None]
+    ) -> Iterator[Any]:
         brain = self._brain
+        note_objects()
         # A checkpoint would hold the averaged weights, say, in place of those in training.
         self._can_abandon = not stage_hooks.have_changed(brain.modules, weights)
-        for batch in passes.open_loader("valid_set", loader, self._snapshots):
+        for batch in passes.open_loader(
+            "valid_set", loader, self._snapshots, self._tracker, self._valid_workers
+        ):
             if brain.debug and brain.step + 1 == brain.debug_batches:
                 self._wait_for_validation()  # The loop will be left after this batch.
             yield batch
@@ -329,6 +446,11 @@ class Run:
         self._listener.ignore_at_exit()
         self._preemption.save_and_exit(self._epoch, end_of_epoch=self._phase == DONE)
 
+    def last_record(self) -> Record:
+        record = self.record()
+        self._tracker.end()
+        return record
+
     def record(self) -> Record:
         """Return what a save at this moment has to hold."""
         brain = self._brain
@@ -346,14 +468,30 @@ class Run:
         return dataclasses.replace(record, step=brain.step, optimizer_step=brain.optimizer_step)
 
     def _new_record(self) -> Record:
-        brain, attributes = self._brain, None
+        brain, attributes, pass_start = self._brain, None, self._position.start
+        used = sum(part.numel() for part in (pass_start or {}).get("attributes", {}).values())
+        changes, findings = self._tracker.take(self._phase == DONE, tracker.BUDGET - used)
+
+        def is_saved(name: str) -> bool:
+            change = changes.by_path.get(f"brain.{name}")
+            return change is not None and change.fate in (VALUE, REFERENCE)
+
         try:
-            attributes = self._handover.values() if self._phase == VALIDATING else {}
+            attributes = self._handover.values(is_saved) if self._phase == VALIDATING else {}
         except snapshots.NotPlainError as error:
+            self._caveats.pass_over(f"brain.{error}")
             self._caveats.log(
-                f"`on_stage_end` sets {error}. That cannot be saved, so after a preemption in "
-                "validation the hook runs a second time."
+                f"`on_stage_end` sets self.{error}, which cannot be saved as plain data. So after "
+                "a preemption in validation, the hook runs a second time."
             )
+        self._caveats.name(findings)
+        goes_on = self._phase == TRAINING or self._is_looped
+        workers = {
+            "train_set": self._position.worker_states(goes_on),
+            "valid_set": self._valid_workers.states(),
+        }
+        # Among the snapshot's keys, so that earlier releases still read the record.
+        added = {"attributes": changes.pack(), "batching": self._batching, "worker_states": workers}
         return Record(
             world_size=ranks.rank_and_count()[1],
             fits=self._fits,
@@ -365,9 +503,9 @@ class Run:
                 self._totals[1] if self._phase == VALIDATING else brain.avg_train_loss
             ),
             nonfinite_count=getattr(brain, "nonfinite_count", 0),
-            now=self._snapshots.take(),
+            now={**self._snapshots.take(), **added},
             epoch_start=None if self._phase == DONE else self._epoch_start,
-            pass_start=self._position.start,
+            pass_start=pass_start,
             taken=self._position.taken,
             attributes=attributes,
             summaries=self._from_batches.summaries() if self._phase == VALIDATING else {},
@@ -375,8 +513,13 @@ class Run:
 
     def _check_last_save(self) -> None:
         saved, self._saved = self._saved, None
-        if saved and not snapshots.are_equal(saved, self._snapshots.take()):
+        if not saved:
+            return
+        now = self._snapshots.take()
+        if not snapshots.are_equal({key: saved[key] for key in now}, now):
             self._caveats.log(
                 "`on_stage_end` draws random numbers or updates early stopping after it saves. "
                 "Make the save its last statement."
             )
+        elif self._phase != TRAINING:
+            self._caveats.name({resuming.AFTER_THE_SAVE: self._tracker.changed_since_take()})

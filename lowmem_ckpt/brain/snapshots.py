@@ -1,4 +1,4 @@
-"""Finds all that steers training outside the checkpointer, and takes or restores its state."""
+"""The random generators, and the objects whose state is no plain data or has a shorter form."""
 
 import contextlib
 import functools
@@ -29,6 +29,8 @@ _STAGES = {key: stage for stage, key in _STAGE_KEYS.items()}
 _DEVICE_OFFSET = "<device offset>"
 
 _MASK_ROWS_AT_ONCE = 32
+_OF_SOUNDS = ("data_loader", "noise_data", "rir_data")
+_OF_STOPPING = ("best_limit", "best_score", "should_stop", "limit_to_stop")
 
 Snapshot = dict[str, Any]
 
@@ -54,7 +56,7 @@ def plain_copy(value: Any, depth: int = 0, *, scalars_only: bool = False) -> Any
         values = value.detach().to("cpu", copy=True)
         if value.is_cpu:
             return values
-        return {_DEVICE_OFFSET: value.device.index - _current_index(value.device), "values": values}
+        return {_DEVICE_OFFSET: device_offset(value.device), "values": values}
     if depth < 16:  # It may contain itself.
         copy = functools.partial(plain_copy, depth=depth + 1, scalars_only=scalars_only)
         if kind in (list, tuple):
@@ -72,18 +74,18 @@ def revived(value: Any, home: torch.device) -> Any:
     if type(value) in (list, tuple):
         return type(value)(revived(item, home) for item in value)
     if type(value) is dict and _DEVICE_OFFSET in value:
-        return value["values"].to(_beside(home, value[_DEVICE_OFFSET]))
+        return value["values"].to(beside(home, value[_DEVICE_OFFSET]))
     if type(value) is dict:
         return {_STAGES.get(key, key): revived(item, home) for key, item in value.items()}
     return value
 
 
-def _current_index(device: torch.device) -> int:
-    """A backend with one device, such as MPS, need not say which is current."""
-    return getattr(torch.get_device_module(device), "current_device", lambda: 0)()
+def device_offset(device: torch.device) -> int:
+    """From the current one. A backend with one device, such as MPS, need not say which that is."""
+    return device.index - getattr(torch.get_device_module(device), "current_device", lambda: 0)()
 
 
-def _beside(home: torch.device, offset: int) -> torch.device:
+def beside(home: torch.device, offset: int) -> torch.device:
     index = (home.index or 0) + offset
     exists = 0 <= index < torch.get_device_module(home).device_count()
     return torch.device(home.type, index) if offset and exists else home
@@ -101,7 +103,7 @@ def generator_states(devices: list[torch.device]) -> dict[str, Any]:
     return {
         "torch": torch.get_rng_state(),
         "python": python_state(random),
-        "numpy": _packed(np.random.get_state(legacy=False)),
+        "numpy": packed(np.random.get_state(legacy=False)),
         "devices": {
             key: torch.get_device_module(device).get_rng_state(device)
             for key, device in _by_key(devices).items()
@@ -112,7 +114,7 @@ def generator_states(devices: list[torch.device]) -> dict[str, Any]:
 def set_generator_states(states: dict[str, Any], devices: list[torch.device]) -> None:
     torch.set_rng_state(states["torch"])
     set_python_state(random, states["python"])
-    np.random.set_state(_unpacked(states["numpy"]))
+    np.random.set_state(unpacked(states["numpy"]))
     for key, device in _by_key(devices).items():
         if key in states["devices"]:
             torch.get_device_module(device).set_rng_state(states["devices"][key], device)
@@ -132,34 +134,34 @@ def _by_key(devices: list[torch.device]) -> dict[str, torch.device]:
 
 
 def python_state(generator: Any) -> torch.Tensor:
-    return _packed(generator.getstate())
+    return packed(generator.getstate())
 
 
 def set_python_state(generator: Any, state: torch.Tensor) -> None:
-    version, words, next_gauss = _unpacked(state)
+    version, words, next_gauss = unpacked(state)
     generator.setstate((version, tuple(words), next_gauss))
 
 
 def numpy_state(generator: Any) -> torch.Tensor:
     if isinstance(generator, np.random.RandomState):
-        return _packed(generator.get_state(legacy=False))
-    return _packed(generator.bit_generator.state)
+        return packed(generator.get_state(legacy=False))
+    return packed(generator.bit_generator.state)
 
 
 def set_numpy_state(generator: Any, state: torch.Tensor) -> None:
     if isinstance(generator, np.random.RandomState):
-        generator.set_state(_unpacked(state))
+        generator.set_state(unpacked(state))
     else:
-        generator.bit_generator.state = _unpacked(state)
+        generator.bit_generator.state = unpacked(state)
 
 
-def _packed(state: object) -> torch.Tensor:
+def packed(state: object) -> torch.Tensor:
     """JSON in a tensor, so that a rank reads no more of a file than its own part."""
     text = json.dumps(state, default=lambda array: array.tolist(), separators=(",", ":"))
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
 
-def _unpacked(state: torch.Tensor) -> Any:
+def unpacked(state: torch.Tensor) -> Any:
     return json.loads(state.numpy().tobytes())
 
 
@@ -172,10 +174,42 @@ class _StateKind:
     set: Callable[[Any, Any], object]
     # Whether the order of batches can depend on it.
     orders_batches: bool = False
+    # The attributes that it stands for.
+    covers: tuple[str, ...] = ()
 
 
 def _state_kind_of(obj: object) -> _StateKind | None:
     return next((kind for kind in _KINDS if isinstance(obj, kind.types)), None)
+
+
+def attributes_covered(cls: type) -> set[str]:
+    return {name for kind in _KINDS if issubclass(cls, kind.types) for name in kind.covers}
+
+
+def is_generator(obj: object) -> bool:
+    is_random = isinstance(obj, (torch.Generator, random.Random, *_NUMPY))
+    return is_random and not isinstance(obj, random.SystemRandom)
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return (
+        generator.getstate()
+        if isinstance(generator, random.Random)
+        else generator.get_state(legacy=False)
+    )
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.from_numpy(state))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
 def _sampler_epoch(sampler: Any) -> int | None:
@@ -259,8 +293,7 @@ def _set_step_count(normalizer: Any, count: int) -> None:
 
 
 def _stopper(counter: Any) -> dict[str, Any]:
-    names = ("best_limit", "best_score", "should_stop", "limit_to_stop")
-    state = {name: getattr(counter, name) for name in names}
+    state = {name: getattr(counter, name) for name in _OF_STOPPING}
     # NumPy's arrays and torch's subclasses have no plain form, but hold a single number here.
     return {
         name: plain_copy(value if type(value) is torch.Tensor else np.asarray(value).item())
@@ -298,13 +331,19 @@ _KINDS = [
     _StateKind("torch", torch.Generator, _torch_state, _set_torch_state, True),
     _StateKind("python", random.Random, _python_state, set_python_state, True),
     _StateKind("numpy", _NUMPY, numpy_state, set_numpy_state, True),
-    _StateKind("batches", DynamicBatchSampler, _batch_plan, _set_batch_plan, True),
+    _StateKind(
+        "batches", DynamicBatchSampler, _batch_plan, _set_batch_plan, True, ("_batches", "_epoch")
+    ),
     _StateKind("epoch", Sampler, _sampler_epoch, _set_sampler_epoch, True),
-    _StateKind("sounds", (AddNoise, AddReverb), _sound_position, _set_sound_position),
-    _StateKind("masks", FastDropChunk, _masks, _set_masks),
+    _StateKind(
+        "sounds", (AddNoise, AddReverb), _sound_position, _set_sound_position, covers=_OF_SOUNDS
+    ),
+    _StateKind(
+        "masks", FastDropChunk, _masks, _set_masks, covers=("dropped_masks", "sig_len", "first")
+    ),
     _StateKind("replace", SpectrogramDrop, lambda augmenter: augmenter.replace, _set_replacement),
     _StateKind("steps", GlobalNorm, lambda normalizer: normalizer.step_count, _set_step_count),
-    _StateKind("stopper", EpochCounterWithStopper, _stopper, _set_stopper),
+    _StateKind("stopper", EpochCounterWithStopper, _stopper, _set_stopper, covers=_OF_STOPPING),
     _StateKind("scaler", torch.GradScaler, lambda scaler: scaler.state_dict() or None, _set_scaler),
 ]
 

@@ -1,52 +1,14 @@
 """A restart repeats `on_stage_start` and validation batches, and may leave out `on_stage_end`."""
 
 import contextlib
-import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from speechbrain.nnet import schedulers
-from speechbrain.processing.features import GlobalNorm, InputNormalization
 
 from lowmem_ckpt.brain.snapshots import NotPlainError, plain_copy, revived
 
 _KEPT_BY_SPEECHBRAIN = {"step", "avg_train_loss", "optimizer_step"}
-
-# The first learns unless it is among the Brain's modules, and the second always.
-_STATISTICS = {
-    InputNormalization: ("count", "glob_mean", "glob_std"),
-    GlobalNorm: ("weight", "running_mean", "running_std"),
-}
-
-
-def hold_schedules(recoverables: Iterable[Any]) -> Callable[[], None]:
-    """Return a function that puts learning rates and schedulers back as they are now."""
-    holders: list[dict[str, Any]] = []
-    for obj in recoverables:
-        if isinstance(obj, torch.optim.Optimizer):
-            holders += obj.param_groups
-        elif _is_scheduler(obj):
-            holders.append(vars(obj))
-    held = [
-        {k: _copied(v) for k, v in holder.items() if k not in ("params", "param_names")}
-        for holder in holders
-    ]
-
-    def put_back() -> None:
-        for holder, values in zip(holders, held, strict=True):
-            holder.update(values)
-
-    return put_back
-
-
-def _is_scheduler(obj: object) -> bool:
-    is_speechbrains = any(cls.__module__ == schedulers.__name__ for cls in type(obj).__mro__)
-    return is_speechbrains or isinstance(obj, torch.optim.lr_scheduler.LRScheduler)
-
-
-def _copied(value: Any) -> Any:
-    return copy.copy(value) if type(value) in (list, dict) else value
 
 
 def sample_weights(modules: torch.nn.Module) -> list[torch.Tensor]:
@@ -82,15 +44,16 @@ class Handover:
         self._note_changes()
         self._before = None
 
-    def values(self) -> dict[str, Any]:
-        """Raise `NotPlainError`, with the attribute's name, for what cannot be stored."""
+    def values(self, is_saved: Callable[[str], bool]) -> dict[str, Any]:
+        """Raise `NotPlainError`, with the name, for one that cannot be stored nor `is_saved`."""
         self._note_changes()
         values = {}
         for name in sorted(self._names.intersection(self._attributes)):
             try:
                 values[name] = plain_copy(self._attributes[name])
-            except NotPlainError as error:
-                raise NotPlainError(f"self.{name}, which holds a {error}") from None
+            except NotPlainError:
+                if not is_saved(name):
+                    raise NotPlainError(name) from None
         return values
 
     def restore(self, values: dict[str, Any]) -> None:
@@ -135,29 +98,3 @@ class Handover:
 
 def _items(value: Any) -> list[Any]:
     return list(value.values()) if type(value) is dict else value[:] if type(value) is list else []
-
-
-def hold_statistics(recoverables: Iterable[object]) -> Callable[[], None]:
-    """Return a function that puts the statistics of normalizers back as they are now.
-
-    They can learn from validation batches, which a restart gives them again.
-    """
-    held = [
-        (module, name, _copied_statistic(getattr(module, name)))
-        for obj in recoverables
-        if isinstance(obj, torch.nn.Module)
-        for module in obj.modules()
-        for kind, names in _STATISTICS.items()
-        if isinstance(module, kind)
-        for name in names
-    ]
-
-    def put_back() -> None:
-        for module, name, value in held:
-            setattr(module, name, value)
-
-    return put_back
-
-
-def _copied_statistic(value: object) -> object:
-    return value.detach().clone() if isinstance(value, torch.Tensor) else value

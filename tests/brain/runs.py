@@ -90,14 +90,14 @@ class Job:
             folder, {"model": self.model, "counter": self.counter}
         )
         options = {"device": "cpu", "noprogressbar": True, "distributed_backend": "gloo"}
-        self.brain = type("Recipe", (self.steps, base or lowmem_ckpt.Brain), {})(
+        # As an attribute of the class, the test's own bookkeeping is not restored.
+        self.brain = type("Recipe", (self.steps, base or lowmem_ckpt.Brain), {"job": self})(
             {"model": self.model},
             lambda parameters: torch.optim.Adam(parameters, lr=0.01),
             self.hparams(),
             {**options, **self.run_opts},
             self.checkpointer,
         )
-        self.brain.job = self
 
     def make_counter(self):
         return EpochCounter(self.epochs)

@@ -1,0 +1,1 @@
+"""State that no state dict holds: whatever training has changed is restored, or named."""

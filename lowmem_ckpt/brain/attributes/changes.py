@@ -1,0 +1,134 @@
+"""Changed values as a checkpoint holds them: two tensors of bytes, however many values there are."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lowmem_ckpt.brain import snapshots
+from lowmem_ckpt.brain.attributes import members, values
+from lowmem_ckpt.brain.attributes.members import Access
+from lowmem_ckpt.brain.attributes.reach import Found, Kind, Slot
+
+# What became of a slot. The first four can be restored.
+VALUE, GENERATOR, REFERENCE, REMOVED = "value", "generator", "reference", "removed"
+# An object that `on_stage_start` makes anew, data that is too large, and anything else.
+REBUILT, TOO_LARGE, LOST = "rebuilt", "too large", "lost"
+
+
+@dataclass(slots=True)
+class Change:
+    path: str
+    holder: str
+    access: str
+    key: Any
+    owner: str | None
+    # Fingerprints: at the start of `fit`, if the slot was there, and at the save.
+    start: str | None
+    mark: str
+    fate: str = LOST
+    value: Any = None
+    # If not, the value that it started with was changed in place.
+    is_replaced: bool = True
+    # Slots with the same number have referred to one object.
+    number: int = 0
+
+    @classmethod
+    def of(cls, slot: Slot, start: str | None) -> "Change":
+        key = slot.key if type(slot.key) in values.SCALARS else None
+        holder = slot.holder
+        return cls(slot.path, holder.path, slot.access, key, holder.owner, start, slot.mark.text)
+
+
+@dataclass
+class Changes:
+    by_path: dict[str, Change] = field(default_factory=dict)
+    data: bytearray = field(default_factory=bytearray)
+
+    def store(self, pairs: Iterable[tuple[Change, Slot]], budget: int) -> None:
+        """Give each change its slot's value, the smallest first, for as long as there is room."""
+        stored: dict[int, tuple[int, Any]] = {}
+        for change, slot in sorted(pairs, key=lambda pair: pair[1].mark.size):
+            self.by_path[change.path], length = change, len(self.data)
+            if slot.kind is Kind.GENERATOR:
+                state = snapshots.generator_state(slot.value)
+                change.fate, change.value = GENERATOR, values.encode(state, self.data)
+                continue
+            if id(slot.value) not in stored:
+                change.fate = TOO_LARGE
+                if slot.mark.size > budget:
+                    continue
+                try:
+                    encoded = values.encode(slot.value, self.data)
+                except values.NotPlainError:
+                    change.fate = LOST
+                    del self.data[length:]
+                    continue
+                text = json.dumps(encoded, separators=(",", ":"))
+                if (size := len(text) + len(self.data) - length) > budget:
+                    del self.data[length:]
+                    continue
+                budget -= size
+                stored[id(slot.value)] = len(stored), text
+                change.value = text
+            change.fate, change.number = VALUE, stored[id(slot.value)][0]
+
+    def pack(self) -> dict[str, torch.Tensor]:
+        rows = [[getattr(c, name) for name in Change.__slots__] for c in self.by_path.values()]
+        text = json.dumps({"fields": Change.__slots__, "rows": rows}, separators=(",", ":"))
+        parts = {"text": bytearray(text.encode()), "data": self.data + b"\0"}
+        return {name: torch.frombuffer(part, dtype=torch.uint8) for name, part in parts.items()}
+
+    @classmethod
+    def unpack(cls, packed: dict[str, torch.Tensor]) -> "Changes":
+        table = json.loads(packed["text"].numpy().tobytes())
+        rows = (Change(**dict(zip(table["fields"], row, strict=True))) for row in table["rows"])
+        return cls({change.path: change for change in rows}, bytearray(packed["data"].numpy()))
+
+    def apply(self, changes: Iterable[Change], found: Found, rules: members.Rules) -> list[Change]:
+        """Return those that have no place in what was `found`."""
+        texts = {c.number: c.value for c in self.by_path.values() if c.fate == VALUE and c.value}
+        made: dict[int, Any] = {}
+        home, failed = torch.device(rules.brain.device), []
+
+        def value_of(change: Change, slot: Slot | None) -> Any:
+            if change.fate == REFERENCE:
+                return found.holders[change.value].obj
+            encoded, live = json.loads(texts[change.number]), slot and slot.value
+            if slot and not change.is_replaced and type(live) not in values.SCALARS:
+                # A tensor goes from the host into its place, with no copy on the device.
+                where = None if isinstance(live, torch.Tensor) else home
+                if values.overwrite(live, values.decode(encoded, memoryview(self.data), where)):
+                    made.setdefault(change.number, live)
+                    return live
+            if change.number not in made:
+                made[change.number] = value = values.decode(encoded, memoryview(self.data), home)
+                if getattr(value, "default_factory", True) is None:
+                    value.default_factory = live.default_factory  # type: ignore[union-attr]
+            return made[change.number]
+
+        # Those in place first, since a slot that is new may refer to one of them.
+        for change in sorted(changes, key=lambda change: change.is_replaced):
+            slot, holder = found.slots.get(change.path), found.holders.get(change.holder)
+            try:
+                if holder is None:
+                    raise LookupError
+                access, key = (
+                    (slot.access, slot.key) if slot else (Access(change.access), change.key)
+                )
+                if change.fate == REMOVED:
+                    members.remove(holder.obj, access, key)
+                elif change.fate == GENERATOR:
+                    state = values.decode(change.value, memoryview(self.data), None)
+                    snapshots.set_generator_state(found.slots[change.path].value, state)
+                elif not (slot or key is not None):
+                    raise LookupError
+                elif (value := value_of(change, slot)) is not (slot.value if slot else self):
+                    if access is Access.NONE:
+                        raise LookupError
+                    members.put(holder.obj, access, key, value, rules)
+            except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+                failed.append(change)  # The recipe has been edited since.
+        return failed
