@@ -16,7 +16,7 @@ import torch
 from speechbrain import Stage, core
 
 from lowmem_ckpt.brain import record as records
-from lowmem_ckpt.brain.attributes.tracker import Baseline
+from lowmem_ckpt.brain.attributes.scope import Baseline
 from lowmem_ckpt.brain.record import Record
 from lowmem_ckpt.brain.run import Run
 from lowmem_ckpt.dropin import ranks
@@ -102,7 +102,7 @@ class Brain(core.Brain):
         try:
             with run.fitting():
                 super().fit(run.epochs(train_set, valid_set), *rest)
-            self._lowmem_last_record = run.last_record()
+            self._lowmem_last_record = run.record()
         finally:
             self._lowmem_run = None
             _running.reset(token)

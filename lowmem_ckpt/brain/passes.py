@@ -10,7 +10,9 @@ from speechbrain.dataio.dataloader import LoopedLoader, SaveableDataLoader
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from lowmem_ckpt.brain import preemption, private, snapshots
-from lowmem_ckpt.brain.attributes.tracker import Tracker
+from lowmem_ckpt.brain.attributes import restoring, saving
+from lowmem_ckpt.brain.attributes.changes import Changes
+from lowmem_ckpt.brain.attributes.scope import Scope
 from lowmem_ckpt.brain.batches import Batches
 from lowmem_ckpt.brain.snapshots import Snapshot, Snapshots
 from lowmem_ckpt.brain.workers import States, Workers
@@ -49,10 +51,10 @@ def _length(obj: Any) -> int | None:
 
 
 def open_loader(
-    name: str, loader: Any, snapshots: Snapshots, tracker: Tracker, workers: Workers
+    name: str, loader: Any, snapshots: Snapshots, scope: Scope, workers: Workers
 ) -> Iterator[Any]:
     with (
-        workers.starting(loader, lambda: tracker.generators_of(name)),
+        workers.starting(loader, lambda: scope.generators_of(name)),
         preemption.shielding_workers(loader),
         snapshots.starting_workers(name, loader),
     ):
@@ -80,8 +82,9 @@ class _Pass:
 class Position:
     """In the training set: how the current pass began, and how many batches it has given."""
 
-    def __init__(self, snapshots: Snapshots, tracker: Tracker) -> None:
-        self._snapshots, self._tracker = snapshots, tracker
+    def __init__(self, snapshots: Snapshots, scope: Scope) -> None:
+        self._snapshots, self._scope = snapshots, scope
+        self.restorer = restoring.Restorer(scope)
         self.start: Snapshot | None = None
         self._pass = _Pass(iter(()), 0)
         self._is_behind = False
@@ -127,10 +130,11 @@ class Position:
 
     def _open(self, loader: Any, skipped: int = 0) -> Iterator[Any]:
         self._skipped, self._round = skipped, loader.num_workers if can_skip(loader) else 0
-        return open_loader("train_set", loader, self._snapshots, self._tracker, self.workers)
+        return open_loader("train_set", loader, self._snapshots, self._scope, self.workers)
 
     def _begin(self, loader: Any) -> _Pass:
-        attributes = self._tracker.take_order().pack()
+        attributes = saving.take_order(self._scope).pack()
+        self.restorer.overwritten = None
         self.start = {**self._snapshots.take(order_only=True), "attributes": attributes}
         self._pass = _Pass(self._open(loader), 0)
         return self._pass
@@ -153,10 +157,10 @@ class Position:
         now, taken, put_back = (
             self._snapshots.take(order_only=True),
             self.taken,
-            self._tracker.hold(),
+            restoring.hold(self._scope),
         )
         if "attributes" in self.start:
-            self._tracker.rewind(self.start["attributes"])
+            self.restorer.rewind(Changes.unpack(self.start["attributes"]))
         self._snapshots.restore(self.start)
         skipped = 0
         if can_skip(loader):

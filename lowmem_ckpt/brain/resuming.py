@@ -12,24 +12,23 @@ from speechbrain.utils.distributed import if_main_process
 
 from lowmem_ckpt.brain import passes
 from lowmem_ckpt.brain import record as records
-from lowmem_ckpt.brain.attributes import tracker
 from lowmem_ckpt.brain.attributes.reach import MAX_OBJECTS
+from lowmem_ckpt.brain.attributes.saving import Cause, Findings
 from lowmem_ckpt.brain.record import Loaded, Record
 from lowmem_ckpt.dropin import ranks
 from lowmem_ckpt.errors import printable
 
 logger = logging.getLogger(__name__)
 
-AFTER_THE_SAVE = "after the save"
 _MAX_PATHS = 8
 _REMEDY = "If training depends on it, give it hooks and make it a recoverable."
 _CAUSES = {
-    tracker.TOO_LARGE: "training has changed {}, for which 16 MiB leave no room. " + _REMEDY,
-    tracker.NO_DATA: "training has changed {}, which cannot be saved as plain data. " + _REMEDY,
-    tracker.NO_RECOVERABLE: "training has changed {}, which no recoverable holds. Add its module.",
-    tracker.DIFFERS: "{} could not be restored. " + _REMEDY,
-    tracker.TOO_MANY: f"the recipe reaches over {MAX_OBJECTS:,} objects, and only those are saved.",
-    AFTER_THE_SAVE: "`on_stage_end` changes {} after it saves. Make the save its last statement.",
+    Cause.TOO_LARGE: "training has changed {}, for which 16 MiB leave no room. " + _REMEDY,
+    Cause.NO_DATA: "training has changed {}, which cannot be saved as plain data. " + _REMEDY,
+    Cause.NO_RECOVERABLE: "training has changed {}, which no recoverable holds. Add its module.",
+    Cause.DIFFERS: "{} could not be restored. " + _REMEDY,
+    Cause.TOO_MANY: f"the recipe reaches over {MAX_OBJECTS:,} objects. No more are searched.",
+    Cause.AFTER_THE_SAVE: "`on_stage_end` changes {} after it saves. Make the save its last statement.",
 }
 _KEPT = "%s: this run starts with another value than the saved run did, and keeps it."
 
@@ -46,17 +45,17 @@ class Caveats:
             logger.warning("A resume may not be bit-exact: %s", cause)
         self._logged.add(cause)
 
-    def name(self, findings: tracker.Findings) -> None:
+    def name(self, findings: Findings) -> None:
         """Each path is named once, whatever the cause."""
         for cause, paths in findings.items():
             new = [path for path in paths if path not in self._named]
             self._named.update(new)
             listed = ", ".join(f"`{printable(path)}`" for path in new[:_MAX_PATHS])
             listed += f" and {len(new) - _MAX_PATHS:,} more" if len(new) > _MAX_PATHS else ""
-            if cause == tracker.KEPT:
+            if cause is Cause.KEPT:
                 if new and if_main_process():
                     logger.warning(_KEPT, listed)
-            elif new or cause == tracker.TOO_MANY:
+            elif new or cause is Cause.TOO_MANY:
                 self.log(_CAUSES[cause].format(listed))
 
     def pass_over(self, path: str) -> None:

@@ -15,9 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from lowmem_ckpt import background, cleanup
 from lowmem_ckpt.brain import passes, preemption, resuming, snapshots, stage_hooks
 from lowmem_ckpt.brain import record as records
-from lowmem_ckpt.brain.attributes import tracker
-from lowmem_ckpt.brain.attributes.changes import REFERENCE, VALUE, Changes
-from lowmem_ckpt.brain.attributes.tracker import Baseline, Tracker
+from lowmem_ckpt.brain.attributes import restoring, saving
+from lowmem_ckpt.brain.attributes.changes import BUDGET, Changes
+from lowmem_ckpt.brain.attributes.scope import Baseline, Scope
 from lowmem_ckpt.brain.batches import Batches
 from lowmem_ckpt.brain.preemption import Preemption
 from lowmem_ckpt.brain.record import DONE, TRAINING, VALIDATING, Loaded, Record
@@ -43,8 +43,8 @@ class Run:
         (self._validates,) = ranks.on_any(has_valid_set)
         self._caveats = Caveats()
         self._snapshots = Snapshots(brain, epoch_counter)
-        self._tracker = Tracker(brain, epoch_counter, baseline)
-        self._position = passes.Position(self._snapshots, self._tracker)
+        self._scope = Scope(brain, epoch_counter, baseline)
+        self._position = passes.Position(self._snapshots, self._scope)
         self._valid_workers = Workers()
         self._batching: dict[str, int | None] = {}
         self._is_looped = False
@@ -149,7 +149,7 @@ class Run:
         self._made.clear()
         self._batching = passes.batching_of(loaders["train_set"])
         self._is_looped = isinstance(loaders["train_set"], LoopedLoader)
-        self._tracker.begin(loaders)
+        self._scope.begin(loaders)
         if not self._prepare_resume():
             return
         for epoch in self._counter:
@@ -203,8 +203,8 @@ class Run:
     def _with_other_batches(self, record: Record, taken: int | None) -> tuple[Start, Record]:
         if taken is None:
             warnings.warn(
-                f"Epoch {record.epoch} restarts with the saved weights, since the batch size or the "
-                "training set has changed, and no batch starts where the checkpoint was saved.",
+                f"Epoch {record.epoch} restarts with the saved weights, since the batch size or "
+                "the training set has changed, and no batch starts where the checkpoint was saved.",
                 stacklevel=2,
             )
             return Start.SAME_EPOCH_ANEW, record
@@ -219,7 +219,7 @@ class Run:
             loaded = [
                 n for n in self._brain.checkpointer.recoverables if n in files and n not in custom
             ]
-            findings = self._tracker.restore(Changes.unpack(packed), loaded, self._is_own)
+            findings = self._position.restorer.restore(Changes.unpack(packed), loaded, self._is_own)
             if is_final:
                 self._caveats.name(findings)
         self._snapshots.restore(record.now)
@@ -235,7 +235,7 @@ class Run:
             arrive = self._repeat_epoch_start(record, start)
         else:
             self._epoch_start = self._snapshots.take(order_only=True)
-            arrive = self._tracker.watch_hook(is_of_training=True)
+            arrive = self._scope.watch_hook(is_of_training=True)
         if start is Start.VALIDATION:
             brain.on_stage_start(Stage.TRAIN, self._epoch)
             arrive()
@@ -273,8 +273,8 @@ class Run:
         self._epoch_start = record.epoch_start
         self._restore(record, is_final=False)
         self._snapshots.restore(record.epoch_start or record.now)
-        put_back, weights = self._tracker.hold(), stage_hooks.sample_weights(brain.modules)
-        note_objects = self._tracker.watch_hook(is_of_training=True)
+        put_back, weights = restoring.hold(self._scope), stage_hooks.sample_weights(brain.modules)
+        note_objects = self._scope.watch_hook(is_of_training=True)
 
         def arrive() -> None:
             note_objects()
@@ -368,10 +368,10 @@ class Run:
         self._snapshots.add_loader("valid_set", passes.inner(loader))
         self._caveats.check_validation(loader)
         self._validation_start = self._new_record()
-        self._undo_validation = self._tracker.hold(only_recoverables=True)
+        self._undo_validation = restoring.hold(self._scope, only_recoverables=True)
         self._stop_if_asked()
         weights = stage_hooks.sample_weights(self._brain.modules)
-        note_objects = self._tracker.watch_hook(is_of_training=False)
+        note_objects = self._scope.watch_hook(is_of_training=False)
         with self._explaining_lost_statistics():
             if loader is None:
                 self._wait_for_validation()
@@ -415,7 +415,7 @@ class Run:
         # A checkpoint would hold the averaged weights, say, in place of those in training.
         self._can_abandon = not stage_hooks.have_changed(brain.modules, weights)
         for batch in passes.open_loader(
-            "valid_set", loader, self._snapshots, self._tracker, self._valid_workers
+            "valid_set", loader, self._snapshots, self._scope, self._valid_workers
         ):
             if brain.debug and brain.step + 1 == brain.debug_batches:
                 self._wait_for_validation()  # The loop will be left after this batch.
@@ -446,11 +446,6 @@ class Run:
         self._listener.ignore_at_exit()
         self._preemption.save_and_exit(self._epoch, end_of_epoch=self._phase == DONE)
 
-    def last_record(self) -> Record:
-        record = self.record()
-        self._tracker.end()
-        return record
-
     def record(self) -> Record:
         """Return what a save at this moment has to hold."""
         brain = self._brain
@@ -470,11 +465,11 @@ class Run:
     def _new_record(self) -> Record:
         brain, attributes, pass_start = self._brain, None, self._position.start
         used = sum(part.numel() for part in (pass_start or {}).get("attributes", {}).values())
-        changes, findings = self._tracker.take(self._phase == DONE, tracker.BUDGET - used)
+        changes, findings = saving.take(self._scope, self._phase == DONE, BUDGET - used)
 
         def is_saved(name: str) -> bool:
             change = changes.by_path.get(f"brain.{name}")
-            return change is not None and change.fate in (VALUE, REFERENCE)
+            return change is not None and not change.is_lost
 
         try:
             attributes = self._handover.values(is_saved) if self._phase == VALIDATING else {}
@@ -522,4 +517,6 @@ class Run:
                 "Make the save its last statement."
             )
         elif self._phase != TRAINING:
-            self._caveats.name({resuming.AFTER_THE_SAVE: self._tracker.changed_since_take()})
+            self._caveats.name(
+                {saving.Cause.AFTER_THE_SAVE: saving.changed_since_take(self._scope)}
+            )

@@ -1,6 +1,7 @@
 """A small recipe that uses every source of randomness, and ways to interrupt it."""
 
 import functools
+import logging
 import os
 import random
 import signal
@@ -172,3 +173,20 @@ def assert_exact_from_everywhere(kind, folder, action=terminate, checkpointer=No
         if action is not kill:
             trained = first.ticks.count("TRAIN") + second.ticks.count("TRAIN")
             assert trained == whole.ticks.count("TRAIN"), at
+
+
+def assert_exact_in_a_row(kind, folder, turns=(2, 4, 4)):
+    """Each start is preempted after so many points, and the last gets to the end."""
+    whole, log = kind(folder / "whole", PlainBrain).fit(), {}
+    expected = whole.outcome()
+    for number, at in enumerate([*turns, None]):
+        job = kind(folder / "save", seed=number, at=at)
+        log.update((job.preempted() if at else job.fit()).log)
+    assert_same(job.outcome(), expected)
+    assert log == whole.log
+
+
+def caveats(caplog):
+    records = [r for r in caplog.records if r.name.endswith("resuming")]
+    assert all(record.levelno == logging.WARNING for record in records)
+    return [record.getMessage() for record in records]

@@ -1,12 +1,10 @@
 """Checkpoints of other writers, readers other than ours, and what is said about inexactness."""
 
-import logging
 import random
 
 import pytest
 import torch
 from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
-from torch.utils.data import DataLoader
 
 import lowmem_ckpt
 from tests.brain.runs import (
@@ -17,15 +15,10 @@ from tests.brain.runs import (
     PlainBrain,
     Samples,
     Steps,
+    caveats,
     kill,
 )
 from tests.support import assert_same, flip_bit, record_start
-
-
-def caveats(caplog):
-    records = [r for r in caplog.records if r.name.endswith("resuming")]
-    assert all(record.levelno == logging.WARNING for record in records)
-    return [record.getMessage() for record in records]
 
 
 def latest(job):
@@ -92,11 +85,6 @@ def test_install_gives_all_this_to_a_subclass_of_speechbrains(tmp_path, is_made_
     assert_same(start(seed=1).outcome(), expected)
 
 
-class DrawingInWorkers(Job):
-    def data(self):
-        return DataLoader(Samples(2, is_noisy=True), num_workers=1), {}
-
-
 class DrawingAfterTheSave(Job):
     def end_stage(self, *args):
         super().end_stage(*args)
@@ -135,7 +123,6 @@ class WithItsOwnLoop(Job):
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [
-        (DrawingInWorkers, "inside loader workers"),
         (DrawingAfterTheSave, "after it saves"),
         (Uncounted, "the epoch counter is no recoverable"),
         (HandingOverAnObject, "self.metric"),

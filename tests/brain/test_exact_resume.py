@@ -23,6 +23,8 @@ from tests.brain.runs import (
     Samples,
     Steps,
     assert_exact_from_everywhere,
+    assert_exact_in_a_row,
+    caveats,
     kill,
     terminate,
 )
@@ -185,16 +187,32 @@ def end_workers(monkeypatch):
     return end
 
 
-@pytest.mark.parametrize("is_persistent", [False, True])
-def test_loader_workers(tmp_path, is_persistent, end_workers):
-    options = {"batch_size": 2, "num_workers": 1, "persistent_workers": is_persistent}
+class OwnNoise(Samples):
+    def __init__(self, count):
+        super().__init__(count, is_noisy=True)
+        self.generator = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        worker = torch.utils.data.get_worker_info().id
+        return super().__getitem__(index) + self.generator.random() + np.random.rand() * worker
+
+
+@pytest.mark.parametrize(
+    ("is_persistent", "is_stream"), [(False, False), (True, False), (True, True)]
+)
+def test_loader_workers_that_draw_numbers(tmp_path, is_persistent, is_stream, end_workers, caplog):
+    options = {"batch_size": 2, "num_workers": 2, "persistent_workers": is_persistent}
 
     class WithWorkers(Job):
+        epochs = 3
+
         def data(self):
-            return DataLoader(Samples(6), shuffle=True, **options), {}
+            if is_stream:
+                return DataLoader(Stream(), **options), {}
+            return DataLoader(OwnNoise(10), shuffle=True, **options), {}
 
         def valid_data(self):
-            return Samples(2), dict(options)
+            return OwnNoise(2), {**options, "num_workers": 1}
 
         def fit(self):
             try:
@@ -202,7 +220,8 @@ def test_loader_workers(tmp_path, is_persistent, end_workers):
             finally:
                 end_workers()
 
-    assert_exact_from_everywhere(WithWorkers, tmp_path, every=7)
+    assert_exact_in_a_row(WithWorkers, tmp_path, turns=(3, 1, 3, 4, 5))
+    assert caveats(caplog) == []
 
 
 def test_augmenters(tmp_path):

@@ -1,5 +1,6 @@
-"""Changed values as a checkpoint holds them: two tensors of bytes, however many values there are."""
+"""Changed values as a checkpoint holds them: two tensors of bytes, however many there are."""
 
+import enum
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,28 +13,47 @@ from lowmem_ckpt.brain.attributes import members, values
 from lowmem_ckpt.brain.attributes.members import Access
 from lowmem_ckpt.brain.attributes.reach import Found, Kind, Slot
 
-# What became of a slot. The first four can be restored.
-VALUE, GENERATOR, REFERENCE, REMOVED = "value", "generator", "reference", "removed"
-# An object that `on_stage_start` makes anew, data that is too large, and anything else.
-REBUILT, TOO_LARGE, LOST = "rebuilt", "too large", "lost"
+# For each rank.
+BUDGET = 16 * 1024 * 1024
+# No larger value is copied on the mere chance that it will be needed.
+SMALL = 256 * 1024
+
+
+class Fate(str, enum.Enum):
+    VALUE = "value"
+    GENERATOR = "generator"
+    # It refers to another of the objects that were there from the start.
+    REFERENCE = "reference"
+    REMOVED = "removed"
+    # It is an object that `on_stage_start` makes anew.
+    REBUILT = "rebuilt"
+    TOO_LARGE = "too large"
+    LOST = "lost"
 
 
 @dataclass(slots=True)
 class Change:
     path: str
     holder: str
-    access: str
+    access: Access
     key: Any
     owner: str | None
     # Fingerprints: at the start of `fit`, if the slot was there, and at the save.
     start: str | None
     mark: str
-    fate: str = LOST
+    fate: Fate = Fate.LOST
     value: Any = None
     # If not, the value that it started with was changed in place.
     is_replaced: bool = True
     # Slots with the same number have referred to one object.
     number: int = 0
+
+    def __post_init__(self) -> None:
+        self.access, self.fate = Access(self.access), Fate(self.fate)
+
+    @property
+    def is_lost(self) -> bool:
+        return self.fate in (Fate.TOO_LARGE, Fate.LOST)
 
     @classmethod
     def of(cls, slot: Slot, start: str | None) -> "Change":
@@ -54,16 +74,16 @@ class Changes:
             self.by_path[change.path], length = change, len(self.data)
             if slot.kind is Kind.GENERATOR:
                 state = snapshots.generator_state(slot.value)
-                change.fate, change.value = GENERATOR, values.encode(state, self.data)
+                change.fate, change.value = Fate.GENERATOR, values.encode(state, self.data)
                 continue
             if id(slot.value) not in stored:
-                change.fate = TOO_LARGE
+                change.fate = Fate.TOO_LARGE
                 if slot.mark.size > budget:
                     continue
                 try:
                     encoded = values.encode(slot.value, self.data)
                 except values.NotPlainError:
-                    change.fate = LOST
+                    change.fate = Fate.LOST
                     del self.data[length:]
                     continue
                 text = json.dumps(encoded, separators=(",", ":"))
@@ -73,7 +93,7 @@ class Changes:
                 budget -= size
                 stored[id(slot.value)] = len(stored), text
                 change.value = text
-            change.fate, change.number = VALUE, stored[id(slot.value)][0]
+            change.fate, change.number = Fate.VALUE, stored[id(slot.value)][0]
 
     def pack(self) -> dict[str, torch.Tensor]:
         rows = [[getattr(c, name) for name in Change.__slots__] for c in self.by_path.values()]
@@ -87,14 +107,16 @@ class Changes:
         rows = (Change(**dict(zip(table["fields"], row, strict=True))) for row in table["rows"])
         return cls({change.path: change for change in rows}, bytearray(packed["data"].numpy()))
 
-    def apply(self, changes: Iterable[Change], found: Found, rules: members.Rules) -> list[Change]:
+    def apply(self, changes: Iterable[Change], found: Found) -> list[Change]:
         """Return those that have no place in what was `found`."""
-        texts = {c.number: c.value for c in self.by_path.values() if c.fate == VALUE and c.value}
+        texts = {
+            c.number: c.value for c in self.by_path.values() if c.fate is Fate.VALUE and c.value
+        }
         made: dict[int, Any] = {}
-        home, failed = torch.device(rules.brain.device), []
+        home, failed = torch.device(found.rules.brain.device), []
 
         def value_of(change: Change, slot: Slot | None) -> Any:
-            if change.fate == REFERENCE:
+            if change.fate is Fate.REFERENCE:
                 return found.holders[change.value].obj
             encoded, live = json.loads(texts[change.number]), slot and slot.value
             if slot and not change.is_replaced and type(live) not in values.SCALARS:
@@ -115,12 +137,10 @@ class Changes:
             try:
                 if holder is None:
                     raise LookupError
-                access, key = (
-                    (slot.access, slot.key) if slot else (Access(change.access), change.key)
-                )
-                if change.fate == REMOVED:
+                access, key = (slot.access, slot.key) if slot else (change.access, change.key)
+                if change.fate is Fate.REMOVED:
                     members.remove(holder.obj, access, key)
-                elif change.fate == GENERATOR:
+                elif change.fate is Fate.GENERATOR:
                     state = values.decode(change.value, memoryview(self.data), None)
                     snapshots.set_generator_state(found.slots[change.path].value, state)
                 elif not (slot or key is not None):
@@ -128,7 +148,7 @@ class Changes:
                 elif (value := value_of(change, slot)) is not (slot.value if slot else self):
                     if access is Access.NONE:
                         raise LookupError
-                    members.put(holder.obj, access, key, value, rules)
+                    members.put(holder.obj, access, key, value, found.rules)
             except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
                 failed.append(change)  # The recipe has been edited since.
         return failed

@@ -16,24 +16,25 @@ from typing import Any
 import torch
 from speechbrain.dataio.dataloader import LoopedLoader
 from speechbrain.utils.checkpoints import Checkpointer
+from speechbrain.utils.distributed import get_local_rank
 from torch.utils.data import DataLoader
 
 from lowmem_ckpt.brain import private, snapshots
 from lowmem_ckpt.brain.attributes import values
 from lowmem_ckpt.brain.batches import Batches
+from lowmem_ckpt.dropin import ranks
 
 # A longer container of objects holds data, such as a corpus.
 _MAX_ITEMS = 1000
 # Their objects talk to the world, or are machinery. No training depends on their attributes.
-_CLOSED = frozenset([
-    *sys.stdlib_module_names - {"__main__", "argparse", "collections", "functools", "types", "test"},
+_CLOSED = (sys.stdlib_module_names - {"argparse", "collections", "types", "test"}) | frozenset([
     "clearml", "comet_ml", "datasets", "h5py", "lowmem_ckpt", "mlflow", "neptune", "pandas",
     "pyarrow", "rich", "tensorboard", "tensorboardX", "tokenizers", "torch", "tqdm", "wandb",
 ])  # fmt: skip
 _OPEN_IN_TORCH = ("torch.nn.", "torch.optim.", "torch.utils.data.", "torch.ao.")
 _OF_A_LOADER = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator")
 
-_OF_THIS_PROCESS = re.compile(r"(.*_)?(device|rank|world_size|pid|host(name)?|job_id|gpu)(_?ids?)?")
+_OF_THIS_PROCESS = re.compile(r"(.*_)?(device|world_size|pid|host(name)?|job_id|gpu)(_?ids?)?")
 _OF_A_PATH = re.compile(r"(.*_)?(path|dir|folder|file(name)?)")
 _OF_A_CLOCK = re.compile(r"time|clock|stamp|start|begin|last|since|tic|toc|^_?t\d?$")
 _CLOCKS = (time.monotonic, time.perf_counter)
@@ -267,4 +268,6 @@ def is_of_this_process(key: Any, value: Any) -> bool:
     if type(value) is float and _OF_A_CLOCK.search(name):
         spans = zip(_CLOCKS_AT_IMPORT, _CLOCKS, strict=True)
         return any(first <= value <= clock() for first, clock in spans)
+    if name.endswith("rank"):  # That of a matrix is state.
+        return value in (ranks.rank_and_count()[0], get_local_rank())
     return bool(_OF_THIS_PROCESS.fullmatch(name))

@@ -54,9 +54,14 @@ class Slot:
     kind: Kind = Kind.PLAIN
     mark: Mark = Mark("")  # noqa: RUF009
 
+    @property
+    def inner(self) -> Any:
+        return private.unwrapped(self.value)
+
 
 @dataclass
 class Found:
+    rules: members.Rules
     slots: dict[str, Slot] = field(default_factory=dict)
     holders: dict[str, Holder] = field(default_factory=dict)
     is_whole: bool = True
@@ -85,7 +90,7 @@ class Search:
     def __init__(self, rules: members.Rules, paths: Paths, skipped: Iterable[str] = ()) -> None:
         """What the slots of `skipped` refer to is not looked into."""
         self._rules, self._paths, self._skipped = rules, paths, set(skipped)
-        self._found = Found()
+        self._found = Found(rules)
         self._by_id: dict[int, Holder] = {}
         self._marks: dict[int, Mark | None] = {}
         # Modules go first, so that they get the paths which users know.
@@ -126,14 +131,15 @@ class Search:
                 slot.mark = mark
             elif snapshots.is_generator(value):
                 slot.kind = Kind.GENERATOR
-            elif (
-                slot.path not in self._skipped
-                and members.can_enter(inner := private.unwrapped(value))
-                and (child := self._enter(inner, slot.path, slot, is_module and access is Access.CHILD))
-            ):  # fmt: skip
-                slot.kind, slot.mark = Kind.HOLDER, Mark(f"{_name_of(inner)} {child.path}")
+            elif child := self._follow(slot, is_module and access is Access.CHILD):
+                slot.kind, slot.mark = Kind.HOLDER, Mark(f"{_name_of(child.obj)} {child.path}")
             else:
                 slot.kind, slot.mark = Kind.OPAQUE, _mark_opaque(value)
+
+    def _follow(self, slot: Slot, is_child: bool) -> Holder | None:
+        if slot.path in self._skipped or not members.can_enter(inner := slot.inner):
+            return None
+        return self._enter(inner, slot.path, slot, is_child)
 
     def _plain_mark(self, value: Any) -> Mark | None:
         if type(value) in values.SCALARS:

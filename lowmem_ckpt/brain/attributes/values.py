@@ -250,7 +250,7 @@ def _enum(module: str, name: str) -> Any:
 
 
 def overwrite(live: Any, value: Any) -> bool:
-    """Change `live` in place, so that all who refer to it see that. Return False if it cannot be."""
+    """Change `live` in place, for all who refer to it. Return False if that is not possible."""
     kind = type(live)
     if kind is not type(value):
         return False
