@@ -1,4 +1,4 @@
-"""What finding the changed state adds to a save and to a step, for a Conformer and a large corpus."""
+"""What finding the changed state adds to a save and a step, for a Conformer and a large corpus."""
 
 import random
 import time

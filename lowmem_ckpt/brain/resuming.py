@@ -27,7 +27,7 @@ _CAUSES = {
     Cause.NO_DATA: "training has changed {}, which cannot be saved as plain data. " + _REMEDY,
     Cause.NO_RECOVERABLE: "training has changed {}, which no recoverable holds. Add its module.",
     Cause.DIFFERS: "{} could not be restored. " + _REMEDY,
-    Cause.TOO_MANY: f"the recipe reaches over {MAX_OBJECTS:,} objects. No more are searched.",
+    Cause.TOO_MANY: f"only {MAX_OBJECTS:,} of the recipe's objects are searched for changes.",
     Cause.AFTER_THE_SAVE: "`on_stage_end` changes {} after it saves. Make the save its last statement.",
 }
 _KEPT = "%s: this run starts with another value than the saved run did, and keeps it."

@@ -1,4 +1,4 @@
-"""Finds what has changed since training began, and sorts it into what is stored and what is named."""
+"""Finds what has changed since training began, and stores or names it."""
 
 import enum
 from collections.abc import Iterable, Iterator
@@ -91,10 +91,10 @@ def _changes(scope: Scope, slots: Iterable[Slot], found: Found, budget: int) -> 
 
 def _removals(scope: Scope, found: Found) -> Iterator[Change]:
     for path, start in scope.baseline.starts.items():
-        if path not in found.slots and (holder := found.holders.get(start.holder)):
-            if start.access in (Access.ATTRIBUTE, Access.ITEM) and type(start.key) is str:
-                place = holder.path, start.access, start.key, holder.owner
-                yield Change(path, *place, start.text, "", Fate.REMOVED)
+        is_removable = start.access in (Access.ATTRIBUTE, Access.ITEM) and type(start.key) is str
+        if is_removable and path not in found.slots and (holder := found.holders.get(start.holder)):
+            place = holder.path, start.access, start.key, holder.owner
+            yield Change(path, *place, start.text, "", Fate.REMOVED)
 
 
 def _unsaved(scope: Scope, changes: Changes, found: Found) -> Findings:
