@@ -51,6 +51,12 @@ def skip_batches(loader: Any, count: int | None) -> None:
     loader._speechbrain_recovery_skip_to = count
 
 
+def use_up_loaded_pass(loader: Any) -> None:
+    """A `StatefulDataLoader` would make one iterator for a pass that is over, and draw for it."""
+    if getattr(loader, "next_iter_state", None) is not None:
+        iter(loader)
+
+
 def batches_taken(iterator: Any) -> int:
     return iterator._num_yielded
 

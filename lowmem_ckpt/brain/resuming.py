@@ -25,9 +25,9 @@ _REMEDY = "If training depends on it, give it hooks and make it a recoverable."
 _CAUSES = {
     Cause.TOO_LARGE: "training has changed {}, for which 16 MiB leave no room. " + _REMEDY,
     Cause.NO_DATA: "training has changed {}, which cannot be saved as plain data. " + _REMEDY,
-    Cause.NO_RECOVERABLE: "training has changed {}, which no recoverable holds. Add its module.",
+    Cause.NO_RECOVERABLE: "training has changed {}, which no recoverable holds.",
     Cause.DIFFERS: "{} could not be restored. " + _REMEDY,
-    Cause.TOO_MANY: f"only {MAX_OBJECTS:,} of the recipe's objects are searched for changes.",
+    Cause.TOO_MANY: f"only the first {MAX_OBJECTS:,} objects are searched for changes.",
     Cause.AFTER_THE_SAVE: "`on_stage_end` changes {} after it saves. Make the save its last statement.",
 }
 _KEPT = "%s: this run starts with another value than the saved run did, and keeps it."

@@ -13,7 +13,7 @@ from speechbrain.dataio.dataloader import LoopedLoader
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lowmem_ckpt import background, cleanup
-from lowmem_ckpt.brain import passes, preemption, resuming, snapshots, stage_hooks
+from lowmem_ckpt.brain import passes, preemption, private, resuming, snapshots, stage_hooks
 from lowmem_ckpt.brain import record as records
 from lowmem_ckpt.brain.attributes import restoring, saving
 from lowmem_ckpt.brain.attributes.changes import BUDGET, Changes
@@ -47,7 +47,7 @@ class Run:
         self._position = passes.Position(self._snapshots, self._scope)
         self._valid_workers = Workers()
         self._batching: dict[str, int | None] = {}
-        self._is_looped = False
+        self._train_loader: Any = None
         # Whether a hook is inside a `fit` of its own.
         self.is_nested = False
         self._handover = stage_hooks.Handover(brain)
@@ -148,7 +148,7 @@ class Run:
                 loaders[name] = self._made.pop(0)[1]
         self._made.clear()
         self._batching = passes.batching_of(loaders["train_set"])
-        self._is_looped = isinstance(loaders["train_set"], LoopedLoader)
+        self._train_loader = loaders["train_set"]
         self._scope.begin(loaders)
         if not self._prepare_resume():
             return
@@ -180,6 +180,8 @@ class Run:
             self._counter.current = record.epoch if start is Start.NEXT_EPOCH else record.epoch - 1
         elif counted == 0:  # A new counter, as for a second stage, has not stopped with the old.
             forget_early_stopping(record.now)
+        if start is not Start.NEXT_BATCH:
+            private.use_up_loaded_pass(self._train_loader)
         self._resume, self._epoch = (start, record), record.epoch
         self._may_lack_attributes = start is Start.VALIDATION and loaded.end_of_epoch
         self._snapshots.is_own = loaded.is_own
@@ -209,7 +211,7 @@ class Run:
             )
             return Start.SAME_EPOCH_ANEW, record
         logger.info("The batch size has changed. Training goes on with the next example.")
-        step = record.step if self._is_looped else taken
+        step = record.step if isinstance(self._train_loader, LoopedLoader) else taken
         return Start.NEXT_BATCH, dataclasses.replace(record, step=step)
 
     def _restore(self, record: Record, is_final: bool = True) -> None:
@@ -480,7 +482,7 @@ class Run:
                 "a preemption in validation, the hook runs a second time."
             )
         self._caveats.name(findings)
-        goes_on = self._phase == TRAINING or self._is_looped
+        goes_on = self._phase == TRAINING or isinstance(self._train_loader, LoopedLoader)
         workers = {
             "train_set": self._position.worker_states(goes_on),
             "valid_set": self._valid_workers.states(),

@@ -15,6 +15,7 @@ from speechbrain.nnet.schedulers import NoamScheduler
 from speechbrain.utils.metric_stats import MetricStats
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset, Sampler
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.brain.runs import (
     Job,
@@ -198,6 +199,20 @@ class SavedRows(SavedData):
         return Samples(8), {"shuffle": True}
 
 
+class WithStatefulLoader(Job):
+    epochs = 3
+
+    def data(self):
+        loader = StatefulDataLoader(Samples(8, is_noisy=True), 2, shuffle=True)
+        self.checkpointer.add_recoverable(
+            "data",
+            loader,
+            custom_save_hook=lambda loader, path: torch.save(loader.state_dict(), path),
+            custom_load_hook=lambda loader, path, _: loader.load_state_dict(torch.load(path)),
+        )
+        return loader, {}
+
+
 class Unfreezing(Job):
     epochs = 3
 
@@ -290,6 +305,7 @@ KINDS = {
     "a closure": loading(lambda: (DataLoader(Samples(6), 2, collate_fn=jitter_closure()), {})),
     "a stream that is a recoverable": SavedData,
     "rows that are a recoverable": SavedRows,
+    "StatefulDataLoader": WithStatefulLoader,
     "unfreezing": Unfreezing,
     "gradients of zeros": KeepingZeros,
     "a hook that changes weights": ShrinkingAtTheStart,
