@@ -1,6 +1,7 @@
 """The drop-in `average_checkpoints`."""
 
 import inspect
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,11 @@ from lowmem_ckpt.dropin.ranks import guarded
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.store.checkpoint import SUFFIX, Entry
+from lowmem_ckpt.store.flaws import non_finite
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.tools import means
+
+logger = logging.getLogger(__name__)
 
 _TORCH_LOAD = torch.load
 _SPEECHBRAIN_AVERAGER = checkpoints.average_state_dicts
@@ -35,6 +39,7 @@ def average_checkpoints(
 
     With the default loader and averager, this needs its result and at most 64 MiB, for any number
     of checkpoints. Each tensor keeps its dtype. Other values are those of the first checkpoint.
+    One whose save has found NaN weights is left out with a warning, unless all are like that.
 
     Arguments
     ---------
@@ -57,7 +62,7 @@ def average_checkpoints(
     """
     hooks.warn_of_device(device, "average_checkpoints")
     background.wait()
-    paths = [_file_of(checkpoint, recoverable_name) for checkpoint in checkpoint_list]
+    paths = _finite([_file_of(checkpoint, recoverable_name) for checkpoint in checkpoint_list])
     is_default_loader = parameter_loader in (_TORCH_LOAD, torch.load)
     is_default_averager = averager is _SPEECHBRAIN_AVERAGER
     if is_default_averager and not paths:
@@ -108,6 +113,16 @@ def _file_of(checkpoint: Checkpoint, name: str) -> Any:
             f"{sorted(checkpoint.paramfiles)}."
         )
     return checkpoint.paramfiles[name]
+
+
+def _finite(paths: list[Any]) -> list[Any]:
+    found = [non_finite(Entry.at(path).flaws) if isinstance(path, Path) else [] for path in paths]
+    finite = [path for path, flaws in zip(paths, found, strict=True) if not flaws]
+    outcome = "It is left out of the average." if finite else "The average is spoilt too."
+    for path, flaws in zip(paths, found, strict=True):
+        for flaw in flaws:
+            logger.warning("%s/%s. %s", path.parent, flaw, outcome)
+    return finite or paths
 
 
 def _load(path: Path) -> Any:

@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,10 +14,12 @@ from speechbrain.utils.checkpoints import Checkpoint, ckpt_recency
 from speechbrain.utils.distributed import if_main_process, is_local_rank_zero
 
 from lowmem_ckpt import background, cleanup, interrupts, storage
-from lowmem_ckpt.dropin import distributed, hooks, ranks
+from lowmem_ckpt.dropin import distributed, hooks, meeting, ranks
+from lowmem_ckpt.dropin.base_weights import BaseWeights
 from lowmem_ckpt.dropin.hooks import Recoverable
 from lowmem_ckpt.dropin.load import Loader
 from lowmem_ckpt.dropin.mirroring import Mirroring, refuse_url
+from lowmem_ckpt.dropin.ranking import ImportanceKey, KnownFlaws, best_first, order_of
 from lowmem_ckpt.dropin.ranks import are_several, guarded, together
 from lowmem_ckpt.dropin.resume import (
     JointResume,
@@ -27,14 +29,14 @@ from lowmem_ckpt.dropin.resume import (
     as_checkpoint,
     load_named,
 )
-from lowmem_ckpt.dropin.save import BaseWeights, Save, SaveOptions, is_streamed
+from lowmem_ckpt.dropin.save import Save, SaveOptions, is_streamed
+from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.formats.writing import FORMATS
 from lowmem_ckpt.store import clock, health, publishing, retention
 from lowmem_ckpt.store.checkpoint import StoredCheckpoint
 from lowmem_ckpt.store.damage import DamageLog
 from lowmem_ckpt.store.mirror.syncing import Mirror
 from lowmem_ckpt.store.names import Identity
-from lowmem_ckpt.store.retention import Order, rank
 from lowmem_ckpt.streaming.options import (
     DEFAULT_BUFFER_SIZE,
     StreamOptions,
@@ -49,8 +51,6 @@ _MIRROR_TOO = (
     " One that the mirror has would come back, so delete it from both places, with "
     "`delete_checkpoints` or `lowmem-ckpt prune`."
 )
-
-ImportanceKey = Callable[[Checkpoint], Any]
 
 
 def _describe_deleted(paths: list[Path]) -> str | None:
@@ -171,6 +171,10 @@ class Checkpointer(checkpoints.Checkpointer):
     def _reported_damage(self) -> set[Path]:
         return set()
 
+    @functools.cached_property
+    def _flaws(self) -> KnownFlaws:
+        return KnownFlaws()
+
     @guarded
     def save_checkpoint(
         self,
@@ -186,7 +190,7 @@ class Checkpointer(checkpoints.Checkpointer):
         """
         self._check_options()
         recoverables = list(map(self._describe, self.recoverables))
-        save = Save(recoverables, self._save_options, self._stream_options)
+        save = Save(recoverables, self._save_options, self._stream_options, self._has_good_one)
         root, given = Path(self.checkpoints_dir), {"end-of-epoch": end_of_epoch, **dict(meta)}
 
         mirror = self._mirror()
@@ -205,6 +209,7 @@ class Checkpointer(checkpoints.Checkpointer):
                 kind = "end-of-epoch" if end_of_epoch else "intra-epoch"
                 message = "Saved an %s checkpoint in %s"
                 save.then(lambda: logger.log(verbosity, message, kind, checkpoint.path))
+                self._flaws.report_saved(checkpoint, save.flaws)
                 if mirror:
                     identity = Identity.of(checkpoint.path, checkpoint.meta)
                     save.then(functools.partial(mirror.saved, identity, self._loader().needs()))
@@ -300,9 +305,13 @@ class Checkpointer(checkpoints.Checkpointer):
                 rankings = [
                     self.find_checkpoints(ckpt_predicate=ckpt_predicate, **q) for q in queries
                 ]
-                listed = self.list_checkpoints() if mirror else []
-            rules = [retention.Rule("", found, num_to_keep, is_complete) for found in rankings]
-            if doomed := retention.spare_link_targets(retention.decide(rules).doomed):
+                listed = self.list_checkpoints() if mirror or self._flaws.listed else []
+            rules = [
+                retention.Rule("", found, num_to_keep, is_complete, ckpt_recency in query.values())
+                for query, found in zip(queries, rankings, strict=True)
+            ]
+            decision = retention.decide(rules, self._flaws.of, listed)
+            if doomed := retention.spare_link_targets(decision.doomed):
                 health.record_torn(scanned)
             paths = [checkpoint.path for checkpoint in doomed]
             interrupts.report_if_interrupted(functools.partial(_describe_deleted, paths))
@@ -323,6 +332,7 @@ class Checkpointer(checkpoints.Checkpointer):
         deleted: list[tuple[str, float]] = []
         unlisted: set[Identity] = set()
         mirror = self._mirror()
+        meeting.meet("delete_checkpoints")
         # Another rank may still be loading what is about to go.
         together(self._wait_unless_held)
         together(choose)
@@ -337,11 +347,12 @@ class Checkpointer(checkpoints.Checkpointer):
     def list_checkpoints(self) -> list[Checkpoint]:
         """List the checkpoints that are not known to be damaged."""
         self._wait_unless_held()
-        whole = []
+        whole, flaws = [], {}
         scan = self._resume.scan if self._resume and not self._resume.chosen else self._scan
         for folder in scan(Path(self.checkpoints_dir)) if self._to_rank is None else self._to_rank:
             if not folder.damage:
                 whole.append(as_checkpoint(folder))
+                flaws[folder.path] = folder.flaws
             elif folder.path not in self._reported_damage:
                 self._reported_damage.add(folder.path)
                 for name, cause in folder.damage.items():
@@ -350,7 +361,9 @@ class Checkpointer(checkpoints.Checkpointer):
                     )
         if (save := self._unpublished()) and save.checkpoint:
             whole = [c for c in whole if c.path != save.checkpoint.path] + [save.checkpoint]
-            return [checkpoint for checkpoint in whole if checkpoint.path not in save.supersedes]
+            whole = [checkpoint for checkpoint in whole if checkpoint.path not in save.supersedes]
+            flaws[save.checkpoint.path] = save.flaws
+        self._flaws.listed = {path: found for path, found in flaws.items() if found}
         return whole
 
     def find_checkpoints(
@@ -361,9 +374,13 @@ class Checkpointer(checkpoints.Checkpointer):
         ckpt_predicate: Predicate | None = None,
         max_num_checkpoints: int | None = None,
     ) -> list[Checkpoint]:
-        """List the checkpoints from best to worst, by default the latest first. NaN is worst."""
-        order = _order_of(importance_key, max_key, min_key)
-        return _best_first(self.list_checkpoints(), order, ckpt_predicate)[:max_num_checkpoints]
+        """List the checkpoints from best to worst, by default the latest first.
+
+        A metric that is NaN is worse than any other, and weights that are NaN are worse still.
+        """
+        order = order_of(importance_key, max_key, min_key)
+        ranked = best_first(self.list_checkpoints(), order, ckpt_predicate, self._flaws)
+        return ranked[:max_num_checkpoints]
 
     @guarded
     def recover_if_possible(
@@ -383,7 +400,7 @@ class Checkpointer(checkpoints.Checkpointer):
         """
         hooks.warn_of_device(device, "recover_if_possible")
         loader = self._begin_load(only)
-        order = _order_of(importance_key, max_key, min_key)
+        order = order_of(importance_key, max_key, min_key)
         is_wanted = ckpt_predicate or bool
 
         def find(is_left: Predicate) -> Checkpoint | None:
@@ -447,6 +464,15 @@ class Checkpointer(checkpoints.Checkpointer):
         local, mirror = self._loader().scan(root), self._mirror()
         return mirror.with_current(local, is_certain=False) if mirror else local
 
+    def _has_good_one(self, name: str) -> bool:
+        loader, mirror = self._loader(), self._mirror()
+        found: list[StoredCheckpoint] = []
+        # A save does not depend on a listing, so one that fails must not end it.
+        with contextlib.suppress(CheckpointError, OSError):
+            found = loader.scan(Path(self.checkpoints_dir))
+            found = mirror.with_last_seen(found, loader.needs()) if mirror else found
+        return any(c.path.name == name and not (c.damage or c.flaws) for c in found)
+
     def _unpublished(self) -> Save | None:
         return next((save for save in self._held_saves or () if save.is_held), None)
 
@@ -492,35 +518,4 @@ class Checkpointer(checkpoints.Checkpointer):
             self.custom_load_hooks.get(name, default(obj, checkpoints.DEFAULT_LOAD_HOOKS)),
             self.custom_save_hooks.get(name, default(obj, checkpoints.DEFAULT_SAVE_HOOKS)),
             is_optional="dataloader" in str(name) or bool(self.optional_recoverables.get(name)),
-        )
-
-
-def _order_of(
-    importance_key: ImportanceKey | None, max_key: str | None, min_key: str | None
-) -> Order:
-    if importance_key and (max_key or min_key):
-        raise ValueError("Give only one of importance_key, max_key and min_key.")
-    # Recipes do pass both keys.
-    if max_key:
-        return Order(max_key)
-    if min_key:
-        return Order(min_key, lowest_first=True)
-    return Order(importance_key or ckpt_recency)
-
-
-def _best_first(
-    listed: Sequence[Checkpoint], order: Order, predicate: Predicate | None
-) -> list[Checkpoint]:
-    _warn_of_unknown_key(listed, order)
-    # The predicate may rely on the key.
-    return rank(filter(predicate, filter(order.applies_to, listed)), order)
-
-
-def _warn_of_unknown_key(listed: Sequence[Checkpoint], order: Order) -> None:
-    if listed and not any(map(order.applies_to, listed)):
-        known = sorted({str(key) for checkpoint in listed for key in checkpoint.meta})
-        warnings.warn(
-            f"No checkpoint in {listed[0].path.parent} has {order.by!r} in its meta, so that key "
-            f"selects none. The keys that exist are {known}.",
-            stacklevel=4,
         )

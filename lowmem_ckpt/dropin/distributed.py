@@ -92,14 +92,14 @@ def require_shared_save(name: str, has_own_disks: bool) -> None:
 
 
 def write_shards(
-    get_state: Callable[[], Any], path: Path, options: StreamOptions
+    get_state: Callable[[], FlatState], path: Path, options: StreamOptions
 ) -> dict[Path, manifest.FileInfo]:
     """All ranks call this, and all raise or none. Rank 0 learns of the files, which are synced."""
     from lowmem_ckpt.formats.dcp.plugin import write_sharded
 
     states: list[FlatState] = []
     # A rank that failed here alone would leave the others waiting in DCP.
-    ranks.together(lambda: states.append(FlatState(get_state())))
+    ranks.together(lambda: states.append(get_state()))
     with collector_paused():
         group = ranks.side_group() if dist.is_initialized() else None
         written = write_sharded(states.pop(), path, options, group)

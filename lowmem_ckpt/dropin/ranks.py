@@ -7,6 +7,7 @@ import collections
 import contextlib
 import datetime
 import hashlib
+import math
 import os
 import sys
 import time
@@ -39,6 +40,8 @@ _FAILED = b"!"
 _MAIN_PROCESS_ONLY = distributed.main_process_only(print).__code__
 _RUN_ON_MAIN = distributed.run_on_main.__code__
 _side_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+# This rank's number among those that have proposed one.
+_proposals: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 # While one of these is above 0, SpeechBrain skips its collectives.
 _COUNTERS = ("MAIN_PROC_ONLY", "NODE_ONCE_ONLY")
@@ -148,11 +151,36 @@ def side_group() -> Any:
     group apart, a report cannot be taken for a hook's collective.
     """
     if dist.group.WORLD not in _side_groups:
+        propose_side_group()
         with contextlib.ExitStack() as trial:
             works = "gloo" in dist.get_backend_config() or _try_gloo(trial)
             group = dist.new_group(backend="gloo", timeout=_TIMEOUT) if works else None
         _side_groups[dist.group.WORLD] = group
     return _side_groups[dist.group.WORLD]
+
+
+def propose_side_group() -> Callable[[], bool]:
+    """Tell that this rank is about to form it. The result says whether all ranks are."""
+    world, size = dist.group.WORLD, dist.get_world_size()
+    if world in _side_groups:
+        return lambda: True
+    store, key = default_store(), store_key("side_group")
+    if world not in _proposals:
+        _proposals[world] = store.add(key, 1)
+    # The store may have served an earlier default group.
+    full = math.ceil(_proposals[world] / size) * size
+    return lambda: store.add(key, 0) >= full
+
+
+def start_barrier() -> Any:
+    """Return the work. On the default group, a barrier could be taken for one of the recipe's."""
+    group = side_group()
+    return _announce(group, b" ")[1] if group is None else dist.barrier(group, async_op=True)
+
+
+def store_key(name: str) -> str:
+    # torchrun keeps its store when it restarts the workers.
+    return f"lowmem_ckpt/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{name}"
 
 
 def _try_gloo(trial: contextlib.ExitStack) -> bool:
@@ -255,9 +283,7 @@ def _do_all_come() -> bool:
     stack = [(os.path.basename(f.f_code.co_filename), n) for f, n in traceback.walk_stack(None)]
     place = hashlib.sha256(ascii(stack).encode()).hexdigest()
     _roll_calls[place] += 1
-    # torchrun keeps its store when it restarts the workers.
-    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    key, store = f"lowmem_ckpt/{restarts}/{place}/{_roll_calls[place]}", default_store()
+    key, store = store_key(f"{place}/{_roll_calls[place]}"), default_store()
     is_last = store.add(f"{key}/count", 1) == dist.get_world_size()
     deadline = time.monotonic() + _ROLL_CALL_SECONDS
     while not (is_last or store.check([key]) or time.monotonic() > deadline):

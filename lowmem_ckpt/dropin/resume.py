@@ -21,9 +21,12 @@ from lowmem_ckpt.errors import (
 )
 from lowmem_ckpt.state.sharded import is_sharded
 from lowmem_ckpt.storage.urls import is_url
+from lowmem_ckpt.store import retention
 from lowmem_ckpt.store.checkpoint import StoredCheckpoint, unixtime_of
+from lowmem_ckpt.store.flaws import UNLOADABLE
 from lowmem_ckpt.store.mirror import download
 from lowmem_ckpt.store.names import Identity
+from lowmem_ckpt.store.retention import LATEST
 
 Predicate = Callable[[Checkpoint], bool]
 
@@ -166,6 +169,7 @@ class Resume:
             self._load(chosen)
         except Exception as error:
             if not self._note(chosen, error):
+                self._point_to_good_one(chosen, error)
                 raise
             # The other ranks may not have seen what this one has. And a data loader would keep
             # its place in the epoch of the checkpoint that failed.
@@ -178,6 +182,17 @@ class Resume:
                 raise
             return False
         return True
+
+    def _point_to_good_one(self, chosen: Checkpoint, error: Exception) -> None:
+        """Nothing falls back unasked: this one may load with one more line, and is further on."""
+        scanned = [s for s in self._scans.get(self._root, ()) if not s.damage]
+        flaws = [flaw for s in scanned if s.path == chosen.path for flaw in s.flaws]
+        if isinstance(error, CheckpointError) and any(flaw.kind == UNLOADABLE for flaw in flaws):
+            advice = f"Its save has found that {flaws[0]}."
+            for good in retention.rank([s for s in scanned if not s.flaws], LATEST)[:1]:
+                advice += f" The last one that loads is {good.origin}. To resume from that, move"
+                advice += f" the later ones away.{self._loader.caveat}"
+            error.problem = f"{error.problem or error}\n{advice}"
 
     def _prepare(self, chosen: Checkpoint) -> None:
         if lacking := [name for name in self.changed if name not in chosen.paramfiles]:

@@ -20,17 +20,20 @@ from speechbrain.utils.distributed import (
 
 from lowmem_ckpt import background, cleanup, interrupts, storage
 from lowmem_ckpt.cleanup import collector_paused
-from lowmem_ckpt.dropin import distributed, ranks, steps
+from lowmem_ckpt.dropin import distributed, meeting, ranks, steps
+from lowmem_ckpt.dropin.base_weights import BaseWeights
 from lowmem_ckpt.dropin.hooks import Recoverable
+from lowmem_ckpt.dropin.inspection import Inspection
 from lowmem_ckpt.dropin.load import is_torch_recovery
 from lowmem_ckpt.dropin.progress import progress_bar
 from lowmem_ckpt.dropin.ranks import guarded, together
 from lowmem_ckpt.formats.dcp.dtensors import local_tensor
+from lowmem_ckpt.formats.dcp.index import FlatState
 from lowmem_ckpt.formats.writing import Prepared, prepare
 from lowmem_ckpt.state import frozen, parameter_names
 from lowmem_ckpt.state.sharded import is_sharded
 from lowmem_ckpt.storage.urls import path_of
-from lowmem_ckpt.store import checkpoint, claims, linking, manifest, publishing
+from lowmem_ckpt.store import checkpoint, claims, flaws, linking, manifest, publishing
 from lowmem_ckpt.store import meta as meta_file
 from lowmem_ckpt.store.checkpoint import REST_SUFFIX
 from lowmem_ckpt.streaming.options import StreamOptions
@@ -38,52 +41,7 @@ from lowmem_ckpt.threads import uninterrupted
 
 logger = logging.getLogger(__name__)
 
-# For a parameter whose values were not seen before training could change them.
-_UNKNOWN = ""
-
 _SPEECHBRAIN_SAVES = checkpoints.torch_save, checkpoints.torch_save_once_per_node
-
-
-class BaseWeights:
-    """The parameters as a run finds them, which a restart will find again."""
-
-    def __init__(self) -> None:
-        # By `id`, which survives a move to a device and the insertion of adapters.
-        self._fingerprints: dict[int, str] = {}
-        self._warned: set[str] = set()
-
-    def note(self, obj: object) -> None:
-        """Call this before the first load. Any parameter may be frozen later."""
-        if isinstance(obj, torch.nn.Module):
-            self._never_leave_out(filter(torch.nn.parameter.is_lazy, obj.parameters()))
-            live = frozen.parameters_of(obj)
-            new = {key: p for key, p in live.items() if id(p) not in self._fingerprints}
-            for key, fingerprint in frozen.fingerprints(new).items():
-                self._fingerprints[id(new[key])] = fingerprint
-
-    def dispensable(self, name: str, module: torch.nn.Module, keys: Any) -> frozen.Fingerprints:
-        """The frozen parameters among `keys` that are still as they were found."""
-        self._never_leave_out(p for p in module.parameters() if p.requires_grad)
-        live = frozen.parameters_of(module)
-        live = {key: p for key, p in live.items() if key in keys and not p.requires_grad}
-        same = {
-            key: fingerprint
-            for key, fingerprint in frozen.fingerprints(live).items()
-            if self._fingerprints.setdefault(id(live[key]), fingerprint) == fingerprint
-        }
-        if (changed := [key for key in live if key not in same]) and name not in self._warned:
-            self._warned.add(name)
-            logger.warning(
-                '%d frozen parameters of "%s", such as %s, may have changed since the run began. '
-                "They are saved, since a restart would not have them.",
-                *(len(changed), name, changed[0]),
-            )
-        return same
-
-    def _never_leave_out(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Those that were noted in time keep their fingerprints."""
-        for parameter in parameters:
-            self._fingerprints.setdefault(id(parameter), _UNKNOWN)
 
 
 def states_to_write(
@@ -168,8 +126,16 @@ class Save:
     """
 
     def __init__(
-        self, recoverables: Sequence[Recoverable], options: SaveOptions, stream: StreamOptions
+        self,
+        recoverables: Sequence[Recoverable],
+        options: SaveOptions,
+        stream: StreamOptions,
+        is_worth_keeping: Callable[[str], bool],
     ) -> None:
+        """`is_worth_keeping` tells whether a checkpoint without a flaw has a given name."""
+        self._is_worth_keeping = is_worth_keeping
+        self._inspection = Inspection(stream)
+        self.flaws: list[flaws.Flaw] = []
         self._recoverables = recoverables
         self._options = options
         self._stream = stream
@@ -208,6 +174,7 @@ class Save:
         )
         interrupts.end_if_interrupted(self._abandon)
         with cleanup.always(self._end_unless_in_background):
+            meeting.meet("save_checkpoint")
             # Before anything is staged, or the note of a failure would be cleared unread.
             together(background.wait)
             begun = together(lambda: self._begin(root, name, make_meta))
@@ -221,7 +188,8 @@ class Save:
                         self._write_shards(recoverable, folder, stream)
                     else:
                         together(functools.partial(self._write, recoverable, folder, stream))
-                together(lambda: self._take_hooks_files(folder))
+                if any(ranks.from_each(lambda: self._take_hooks_files(folder))):
+                    self._gather_flaws()
                 if self._has_own_disks:
                     self._publish_on_each_disk()
                 elif not self._in_background:
@@ -316,9 +284,15 @@ class Save:
         path = folder / f"{recoverable.name}{checkpoint.SUFFIX}"
         name, obj, hook = recoverable.name, recoverable.obj, recoverable.save_hook
         states = states_to_write(name, obj, hook, path, None, self._objects())
-        self._synced.update(
-            written := distributed.write_shards(lambda: next(states)[1], path, stream)
-        )
+
+        def inspected_state() -> FlatState:
+            state = FlatState(next(states)[1])
+            self._inspection.check_weights(obj, path)
+            if self._staged:
+                self._inspection.check_shard_index(recoverable, path, state)
+            return state
+
+        self._synced.update(written := distributed.write_shards(inspected_state, path, stream))
         self._notes.update({file: {"partial": True} for file in written})
         self._shard_folders.append(path)
 
@@ -333,6 +307,8 @@ class Save:
         if not is_streamed(recoverable):
             hook(obj, path)
             self._from_hooks.append(path)
+            if self._staged or is_sharded(obj):
+                self._inspection.check_weights(obj, path, written=0)
         elif self._staged:
             self._stream_out(recoverable, path, stream)
 
@@ -349,6 +325,9 @@ class Save:
             distributed.refuse_shards(state_dict, target)
             with collector_paused():
                 prepared = prepare(state_dict, options.format, target.name, is_in_front=is_in_front)
+                self._inspection.check_index(recoverable, target, state_dict, prepared.draft)
+                if target == path:
+                    self._inspection.check_weights(obj, path, prepared.nbytes)
                 self._take(target, prepared, stream)
             if frozen.left_out(state_dict):
                 self._notes.setdefault(target, {})["partial"] = True
@@ -367,15 +346,32 @@ class Save:
         written = written or prepared.write(path, stream)
         self._synced[path] = manifest.FileInfo(**vars(written))
 
-    def _take_hooks_files(self, folder: Path) -> None:
-        if self._staged and not self._has_own_disks:
+    def _take_hooks_files(self, folder: Path) -> str | None:
+        """Return any text if this rank has found a flaw, in these files or earlier."""
+        if self._staged:
             for recoverable in (r for r in self._recoverables if not is_streamed(r)):
-                distributed.check_hook_file(
-                    recoverable, folder / f"{recoverable.name}{checkpoint.SUFFIX}"
-                )
-        elif not self._staged and distributed.leads_another_node() and storage.is_folder(folder):
+                path = folder / f"{recoverable.name}{checkpoint.SUFFIX}"
+                self._inspection.check_hook_file(recoverable, path)
+                if not self._has_own_disks:
+                    distributed.check_hook_file(recoverable, path)
+        elif distributed.leads_another_node() and storage.is_folder(folder):
             # The main process cannot sync what they left in another node's cache.
             storage.sync_tree(folder, self._shard_folders)
+        return "flawed" if self._inspection.flaws else None
+
+    def _gather_flaws(self) -> None:
+        found = [flaw for of_rank in ranks.exchange(self._inspection.flaws) for flaw in of_rank]
+        self.flaws = list({(flaw.file, flaw.kind): flaw for flaw in reversed(found)}.values())[::-1]
+        together(self._give_way)
+
+    def _give_way(self) -> None:
+        """A flawed save must not replace a good checkpoint under a reused name."""
+        staged = self._staged
+        if staged and if_main_process() and staged.name is not None:
+            taken = staged.choose_target().name
+            if self._is_worth_keeping(taken):
+                staged.name = f"{staged.name}{flaws.NAME_SUFFIX}"
+                logger.warning("%s is kept, since the save that would replace it is flawed.", taken)
 
     def _publish_on_each_disk(self) -> None:
         def publish_on_main() -> str | None:
@@ -412,7 +408,7 @@ class Save:
             for path in [*self._synced, *filter(linking.link_written, self._from_hooks)]:
                 self._notes.setdefault(path, {})["link_inode"] = storage.at(path).status(path).inode
         names = list(storage.listing(self._staged.folder))
-        self._staged.write_manifest(self._synced, self._notes)
+        self._staged.write_manifest(self._synced, self._notes, self.flaws)
         path = self._staged.publish(keep_replaced=self._has_own_disks)
         self._published.append(path)
         if if_main_process():
@@ -458,6 +454,7 @@ class Save:
         self._copies.clear()
         self._shared.clear()
         self._recoverables = ()
+        self._is_worth_keeping = bool  # It refers to the checkpointer, which may hold this save.
         if self._staged:
             self._staged.close()
         self._staged = None

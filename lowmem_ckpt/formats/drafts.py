@@ -40,3 +40,7 @@ class Draft:
     contents: list[Content]
     # Takes a segment for each of the contents.
     lay_out: Callable[[list[Segment]], Layout]
+    # The index, in torch's format.
+    pickle: bytes = b""
+    # Whether it holds nothing but dense tensors and values that every load accepts.
+    is_plain: bool = True

@@ -279,13 +279,13 @@ def draft(obj: Any, is_in_front: IsInFront | None = None) -> Draft:
     contents: list[Content]
     try:
         index, storages = dump_plain(obj)
-        contents = [*storages]
+        contents, is_plain = [*storages], True
     except NotPlainError:
-        index, contents = _dump_any(obj)
+        (index, contents), is_plain = _dump_any(obj), False
     order: Sequence[int] = range(len(contents))
     if is_in_front:
         order = sorted(order, key=lambda number: not is_in_front(contents[number]))
-    return Draft(contents, functools.partial(_archive, index, order))
+    return Draft(contents, functools.partial(_archive, index, order), index, is_plain)
 
 
 def _dump_any(obj: Any) -> tuple[bytes, list[Content]]:

@@ -59,9 +59,15 @@ class Prepared:
         self.nbytes = sum(map(size_of, draft.contents))
 
     @property
+    def draft(self) -> Draft:
+        if self._draft is None:
+            raise RuntimeError("This snapshot has been written, and is gone.")
+        return self._draft
+
+    @property
     def memory(self) -> list[Memory]:
         """The live storages or tensors whose data the file will hold."""
-        contents = self._unspent().contents if self._copies is None else []
+        contents = self.draft.contents if self._copies is None else []
         return [content for content in contents if isinstance(content, Memory)]
 
     def snapshot(self, options: StreamOptions | None = None, shared: Shared | None = None) -> None:
@@ -70,7 +76,7 @@ class Prepared:
         Snapshots that get the same `shared`, an empty dict at first, copy common memory once.
         It keeps the copies alive, so drop it after the last.
         """
-        draft = self._unspent()
+        draft = self.draft
         if self._copies is None:
             draft.contents, self._copies = take_snapshot(
                 draft.contents, options or StreamOptions(), {} if shared is None else shared
@@ -90,7 +96,7 @@ class Prepared:
             return storage.write_file(path_of(path), fill)
         finally:
             if self._copies is not None:
-                self._unspent().contents.clear()
+                self.draft.contents.clear()
                 self._draft = self._copies = None
 
     def equals(self, source: Source, options: StreamOptions) -> Written | None:
@@ -102,12 +108,7 @@ class Prepared:
         return None
 
     def _layout(self) -> Layout:
-        draft = self._unspent()
+        draft = self.draft
         if self._copies and self._process != os.getpid():
             raise RuntimeError("A forked process does not inherit a snapshot.")
         return draft.lay_out([segment_of(content) for content in draft.contents])
-
-    def _unspent(self) -> Draft:
-        if self._draft is None:
-            raise RuntimeError("This snapshot has been written, and is gone.")
-        return self._draft

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import errno
+import functools
 import logging
 import os
 import re
@@ -16,6 +17,7 @@ from lowmem_ckpt.formats.kinds import is_sharded_folder, kind_of
 from lowmem_ckpt.storage.interface import Source, Status
 from lowmem_ckpt.storage.urls import is_url, path_of
 from lowmem_ckpt.store import damage, manifest, meta
+from lowmem_ckpt.store.flaws import Flaw
 from lowmem_ckpt.store.manifest import Change, FileInfo, Manifest
 from lowmem_ckpt.streaming.options import StreamOptions
 
@@ -103,6 +105,23 @@ class StoredCheckpoint:
     def described(self) -> Mapping[str, FileInfo]:
         """What the manifest says of each file."""
         return self.manifest.files if self.manifest else {}
+
+    @functools.cached_property
+    def flaws(self) -> list[Flaw]:
+        """What its save has found, but for files that a user has repaired or removed since."""
+        return (
+            [f for f in self.manifest.flaws if self._is_as_saved(f.file)] if self.manifest else []
+        )
+
+    def _is_as_saved(self, name: str) -> bool:
+        if name not in self.described:  # A folder of shards.
+            return any(inner.startswith(f"{name}/") for inner in self.described)
+        with (
+            contextlib.suppress(CheckpointError, OSError),
+            storage.open_source(self.path / name) as source,
+        ):
+            return manifest.compare(source, self.described[name]) is not Change.EDITED
+        return True
 
     def entry(self, name: str) -> "Entry":
         return Entry(self, self.files[name])
@@ -206,6 +225,10 @@ class Entry:
     def rest(self) -> "Entry | None":
         path = rest_of(self._place)
         return Entry(self.checkpoint, path) if path and path.name in self.checkpoint.names else None
+
+    @property
+    def flaws(self) -> list[Flaw]:
+        return [flaw for flaw in self.checkpoint.flaws if flaw.file == self._name]
 
     @property
     def parts(self) -> list["Entry"]:

@@ -5,7 +5,7 @@ import contextlib
 import enum
 import json
 import stat
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from zlib_ng import zlib_ng
 
 from lowmem_ckpt import storage
 from lowmem_ckpt.storage.interface import START_SIZE, Source
+from lowmem_ckpt.store import flaws
+from lowmem_ckpt.store.flaws import Flaw
 
 FILE_NAME = "MANIFEST.json"
 FORMAT_VERSION = 2
@@ -54,6 +56,8 @@ class Manifest(NamedTuple):
     version: int
     # By the path inside the folder. Empty in a version that this release does not know.
     files: dict[str, FileInfo]
+    # Beside `files`, where releases that know nothing of them pass them over.
+    flaws: Sequence[Flaw] = ()
 
     def encode(self) -> bytes:
         files = {
@@ -61,6 +65,8 @@ class Manifest(NamedTuple):
             for name, info in self.files.items()
         }
         content = {"format_version": self.version, "files": files, "crc32": _own_crc32(files)}
+        if self.flaws:
+            content["flaws"] = flaws.encode(self.flaws)
         return json.dumps(content, indent=1).encode() + b"\n"
 
 
@@ -73,7 +79,8 @@ def decode(data: bytes, is_ours: bool) -> Manifest | None:
         files = content["files"]
         # A flipped digit in here must not condemn a file that is whole.
         if content["crc32"] == _own_crc32(files):
-            return Manifest(version, {name: FileInfo(**info) for name, info in files.items()})
+            infos = {name: FileInfo(**info) for name, info in files.items()}
+            return Manifest(version, infos, flaws.decode(content.get("flaws", ())))
     return None
 
 
@@ -82,7 +89,10 @@ def _own_crc32(files: object) -> int:
 
 
 def write(
-    folder: Path, known: Mapping[Path, FileInfo], notes: Mapping[Path, Mapping[str, Any]]
+    folder: Path,
+    known: Mapping[Path, FileInfo],
+    notes: Mapping[Path, Mapping[str, Any]],
+    found: Sequence[Flaw] = (),
 ) -> None:
     """Describe all files below `folder`. Those that are not `known` are read."""
     # One that is known may be yet to come.
@@ -95,7 +105,9 @@ def write(
             files[path.relative_to(folder).as_posix()] = info
     # The lowest version that will do, so that older releases read it.
     version = 2 if any(info.needs_version_2 for info in files.values()) else 1
-    storage.write(folder / FILE_NAME, Manifest(version, dict(sorted(files.items()))).encode())
+    storage.write(
+        folder / FILE_NAME, Manifest(version, dict(sorted(files.items())), found).encode()
+    )
 
 
 def _describe(path: Path, sets_time: bool) -> FileInfo:

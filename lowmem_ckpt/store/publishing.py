@@ -10,7 +10,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,8 @@ from lowmem_ckpt import storage
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.storage.interface import BytesSource, is_unsupported
 from lowmem_ckpt.storage.urls import is_url
-from lowmem_ckpt.store import claims, in_place, manifest, meta, user_files
-from lowmem_ckpt.store.checkpoint import PREFIX, unixtime_of
+from lowmem_ckpt.store import claims, flaws, in_place, manifest, meta, user_files
+from lowmem_ckpt.store.checkpoint import PREFIX, StoredCheckpoint, unixtime_of
 from lowmem_ckpt.threads import uninterrupted
 
 logger = logging.getLogger(__name__)
@@ -92,6 +92,7 @@ class Staged:
         self,
         synced: Mapping[Path, manifest.FileInfo],
         notes: Mapping[Path, Mapping[str, Any]] | None = None,
+        found: Sequence[flaws.Flaw] = (),
     ) -> None:
         """Call this when all files are written. `synced` describes those that are on disk already.
 
@@ -105,7 +106,7 @@ class Staged:
         known = dict(synced)
         if self._meta:
             known[self.folder / meta.FILE_NAME] = manifest.describe(BytesSource(self._meta))
-        manifest.write(self.folder, known, notes or {})
+        manifest.write(self.folder, known, notes or {}, found)
         storage.sync_tree(self.folder, synced)
 
     def _has_meta(self) -> bool:
@@ -349,6 +350,9 @@ def _clear(root: Path, name: str) -> None:
 
 def _settle(folder: Path, target: Path, is_new: bool) -> None:
     """A kill has left `folder` beside `target`, whose name was being reused."""
+    is_whole = is_new and in_place.is_listed(folder) and in_place.is_listed(target)
+    if is_whole and StoredCheckpoint(folder).flaws and not StoredCheckpoint(target).flaws:
+        target = target.with_name(target.name + flaws.NAME_SUFFIX)
     # Later saves may have had the name since.
     is_due = is_new and (unixtime_of(folder) or 0) > (unixtime_of(target) or math.inf)
     if not in_place.is_listed(folder) or (in_place.is_listed(target) and not is_due):

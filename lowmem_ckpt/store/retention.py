@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from lowmem_ckpt import storage
 from lowmem_ckpt.store.checkpoint import PREFIX
+from lowmem_ckpt.store.flaws import Flaw, non_finite
 
 # The key of the meta under which an average names its sources.
 AVERAGE_OF = "average-of"
@@ -22,6 +23,7 @@ class Rankable(Protocol):
 
 
 C = TypeVar("C", bound=Rankable)
+FlawsOf = Callable[[C], Sequence[Flaw]]
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,11 @@ class Order:
 LATEST = Order("unixtime")
 
 
-def rank(checkpoints: Iterable[C], order: Order) -> list[C]:
-    """Sort from best to worst. The newer of two equals wins, and NaN or None comes last."""
+def rank(checkpoints: Iterable[C], order: Order, flaws_of: FlawsOf[C] = lambda _: ()) -> list[C]:
+    """Sort from best to worst. The newer of two equals wins, and NaN or None comes last.
+
+    Only weights that are not finite come after that, since their metrics mean nothing.
+    """
     newest_first = sorted(checkpoints, key=lambda c: c.meta["unixtime"], reverse=True)
     candidates = list(filter(order.applies_to, newest_first))
     values = list(map(order.value_of, candidates))
@@ -61,7 +66,8 @@ def rank(checkpoints: Iterable[C], order: Order) -> list[C]:
         else:
             unranked.append(checkpoint)
     ranked.sort(key=lambda pair: pair[0], reverse=not order.lowest_first)
-    return [checkpoint for _, checkpoint in ranked] + unranked
+    by_value = [checkpoint for _, checkpoint in ranked] + unranked
+    return sorted(by_value, key=lambda checkpoint: bool(non_finite(flaws_of(checkpoint))))
 
 
 def _with_typed_numbers(values: list[Any]) -> list[Any]:
@@ -93,6 +99,8 @@ class Rule(Generic[C]):
     count: int
     # An incomplete checkpoint may be kept, but never in the place of a complete one.
     is_complete: Callable[[C], bool] = lambda checkpoint: True
+    # Whether it is meant to keep the latest, which a flaw may have ranked last.
+    is_by_time: bool = False
 
 
 @dataclass
@@ -106,10 +114,13 @@ def is_average(checkpoint: Rankable) -> bool:
     return AVERAGE_OF in checkpoint.meta
 
 
-def decide(rules: Sequence[Rule[C]]) -> Decision[C]:
+def decide(
+    rules: Sequence[Rule[C]], flaws_of: FlawsOf[C] = lambda _: (), listed: Iterable[C] = ()
+) -> Decision[C]:
     """A checkpoint goes if a rule ranks it and none keeps it.
 
     An average is a user's result. It displaces none, and goes only if nothing is to be kept.
+    One with a flaw displaces only its like. `listed` may add those that no rule ranks.
     """
     reasons: dict[Path, list[str]] = {}
     for rule in (rule for rule in rules if rule.count):
@@ -117,9 +128,22 @@ def decide(rules: Sequence[Rule[C]]) -> Decision[C]:
         ranking = [checkpoint for checkpoint in rule.ranking if not is_average(checkpoint)]
         for place, checkpoint in enumerate(ranking[: rule.count], 1):
             reasons.setdefault(checkpoint.path, []).append(f"{rule.name} {place}")
-        for checkpoint in list(filter(rule.is_complete, ranking))[: rule.count]:
+        complete = list(filter(rule.is_complete, ranking))
+        for checkpoint in complete[: rule.count]:
             reasons.setdefault(checkpoint.path, ["a better one may be torn"])
+        for checkpoint in [c for c in complete if not flaws_of(c)][: rule.count]:
+            reasons.setdefault(checkpoint.path, ["a better one would not load"])
+        # Its flaw may be in a part that does not matter, and then it holds all the progress.
+        for checkpoint in filter(flaws_of, rank(ranking, LATEST)[:1] if rule.is_by_time else ()):
+            reasons.setdefault(checkpoint.path, ["the latest"])
     ranked = {checkpoint.path: checkpoint for rule in rules for checkpoint in rule.ranking}
+    has_flawed_successor = False
+    for checkpoint in rank([c for c in (*ranked.values(), *listed) if not is_average(c)], LATEST):
+        if not flaws_of(checkpoint):
+            if has_flawed_successor:
+                reasons.setdefault(checkpoint.path, ["the latest without a flaw"])
+            break
+        has_flawed_successor |= checkpoint.path in reasons or checkpoint.path not in ranked
     return Decision(reasons, [c for path, c in ranked.items() if path not in reasons])
 
 

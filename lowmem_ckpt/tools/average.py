@@ -17,6 +17,7 @@ from lowmem_ckpt.state import frozen
 from lowmem_ckpt.storage import urls
 from lowmem_ckpt.store import health, manifest, meta, publishing
 from lowmem_ckpt.store.checkpoint import PREFIX, REST_SUFFIX, SUFFIX, Entry, StoredCheckpoint
+from lowmem_ckpt.store.flaws import non_finite
 from lowmem_ckpt.store.retention import AVERAGE_OF
 from lowmem_ckpt.streaming.options import StreamOptions, parse_size
 from lowmem_ckpt.tools import verify
@@ -146,7 +147,9 @@ def _write_checkpoint(
             for parts in filter(None, (files, rests_of(files))):
                 target = staged.folder / parts[0].path.name
                 synced[target] = _write_mean(parts, target, None, options)
-        staged.write_manifest(synced)
+        inherited = [flaw for files in entries.values() for file in files for flaw in file.flaws]
+        inherited = non_finite(inherited) + [flaw for flaw in first.flaws if flaw.file in copied]
+        staged.write_manifest(synced, found=list({flaw.file: flaw for flaw in inherited}.values()))
         result = Result(staged.publish(), list(entries), copied)
     # As after `prune --strip`. The recipe's checkpointer would raise for these.
     others = {name for source in sources for name in health.essentials(source)}

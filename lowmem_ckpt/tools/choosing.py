@@ -10,6 +10,7 @@ from lowmem_ckpt.errors import UsageError, damaged
 from lowmem_ckpt.formats.kinds import is_sharded_folder
 from lowmem_ckpt.store import health, meta
 from lowmem_ckpt.store.checkpoint import PREFIX, StoredCheckpoint, files_of
+from lowmem_ckpt.store.flaws import non_finite
 from lowmem_ckpt.store.retention import LATEST, Order, is_average, rank
 
 logger = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ def best_first(checkpoints: Sequence[StoredCheckpoint], order: Order) -> list[St
             f'No checkpoint has "{order.by}" in its meta. They have {", ".join(keys)}.'
         )
     try:
-        return rank([checkpoint for checkpoint in readable if not checkpoint.damage], order)
+        return rank([c for c in readable if not c.damage], order, lambda c: c.flaws)
     except TypeError:
         raise UsageError(f'The values of "{order.by}" cannot be compared.') from None
 
@@ -117,6 +118,9 @@ def to_average(paths: Sequence[Path], order: Order, count: int | None) -> list[S
     damage = [(c.path, name, cause) for c in distinct for name, cause in c.damage.items()]
     # A loss that is NaN comes from weights that would spoil the mean.
     chosen = list(filter(order.has_rank, best_first(distinct, order))) if count else distinct
+    spoilt = [checkpoint for checkpoint in chosen if non_finite(checkpoint.flaws)]
+    if count and len(spoilt) < len(chosen):
+        chosen = [checkpoint for checkpoint in chosen if checkpoint not in spoilt]
     if damage and not (count and chosen):
         folder, name, cause = damage[0]
         raise damaged(folder / name, cause)
@@ -124,6 +128,10 @@ def to_average(paths: Sequence[Path], order: Order, count: int | None) -> list[S
         raise UsageError("There is no checkpoint to choose from.")
     for finding in damage:
         logger.warning("%s is left out: %s is damaged: %s.", *finding)
+    for checkpoint in spoilt:
+        if checkpoint in chosen[:count] or checkpoint not in chosen:
+            outcome = "It spoils the average" if checkpoint in chosen else "It is left out"
+            logger.warning("%s/%s. %s.", checkpoint.path, non_finite(checkpoint.flaws)[0], outcome)
     if count and len(chosen) < count:
         logger.warning("%d checkpoints were asked for, and there are only %d.", count, len(chosen))
     return chosen[:count]

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from lowmem_ckpt.state.module_check import EXTRA_STATE
 from lowmem_ckpt.storage import urls
 from lowmem_ckpt.store import copying, health, meta, publishing
 from lowmem_ckpt.store.checkpoint import PREFIX, SUFFIX, Entry, as_far_as_readable
+from lowmem_ckpt.store.flaws import Flaw
 from lowmem_ckpt.store.names import Identity
 from lowmem_ckpt.streaming.options import StreamOptions, parse_size
 from lowmem_ckpt.streaming.segments import CHUNK_BYTES, Produced
@@ -52,6 +53,7 @@ class Input:
     file: TensorFile | None
     # The buffers of an `AdaptedModel` that was saved with `frozen="skip"`.
     rest: TensorFile | None = None
+    flaws: Sequence[Flaw] = ()
 
     @property
     def has_weights(self) -> bool:
@@ -94,9 +96,9 @@ def _open_inputs(
 def _open(name: str, entry: Entry, open_files: contextlib.ExitStack) -> Input:
     if not entry.holds_tensors(if_blank=True):
         entry.check(_READING)
-        return Input(name, entry.path, None)
+        return Input(name, entry.path, None, flaws=entry.flaws)
     files = [open_files.enter_context(part.open(_READING)) for part in entry.parts]
-    return Input(name, entry.path, *files)
+    return Input(name, entry.path, files[0], files[1] if files[1:] else None, entry.flaws)
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,7 @@ def export(request: Request, on_progress: Callable[[int], object]) -> Report:
         warnings: list[str] = []
         inputs = _open_inputs(request.checkpoint, request.only, open_files, warnings)
         report = Report([source.name for source in inputs], warnings=warnings)
+        warnings += [f"{source.path.parent}/{flaw}." for source in inputs for flaw in source.flaws]
         states = {s.name: _state(s, request, report) for s in inputs if s.file}
         if request.strip_prefix:
             states = stripped(states, request.strip_prefix)
@@ -161,7 +164,8 @@ def export_whole(request: Request, on_progress: Callable[[int], object]) -> Repo
     _to_replace(root, [name], [Input(name, source, None)], request.force)
     with contextlib.closing(publishing.Staged(root, name.removeprefix(f"{PREFIX}+"))) as staged:
         path = copying.copy(stored, staged, on_progress)
-    return Report(sorted(stored.files), {path: storage.size_of(path)})
+    warnings = [f"{source}/{flaw}." for flaw in stored.flaws]
+    return Report(sorted(stored.files), {path: storage.size_of(path)}, warnings=warnings)
 
 
 def _check_output(request: Request, is_safetensors: bool) -> None:

@@ -76,12 +76,11 @@ class Plan:
         return freed
 
     def warnings(self) -> Iterator[str]:
-        sound = [step for step in self.steps if not step.stored.damage]
+        taken = best_first(self._checkpoints, retention.LATEST)
         if all(step.action == DELETE for step in self.steps):
             yield "No checkpoint is left after this, so the recipe would start from scratch."
-        elif sound and sound[-1].action == DELETE:
-            name = sound[-1].stored.path.name
-            yield f"{name} is the one that a resume takes. --latest 1 keeps it."
+        elif taken and taken[0] in [step.stored for step in self.steps if step.action == DELETE]:
+            yield f"{taken[0].path.name} is the one that a resume takes. --latest 1 keeps it."
 
     def apply(self) -> None:
         root = self._checkpoints[0].path.parent
@@ -169,7 +168,8 @@ class Plan:
             best = [f for f in best_first(self._checkpoints, request.order) if f in ranked]
             rules.append(retention.Rule("best", best, request.best, self._is_complete))
         latest = best_first(ranked, retention.LATEST) if request.latest else []
-        decision = retention.decide([*rules, retention.Rule("latest", latest, request.latest or 0)])
+        rules.append(retention.Rule("latest", latest, request.latest or 0, is_by_time=True))
+        decision = retention.decide(rules, lambda stored: stored.flaws, ranked)
         # Under --test_only, recipes save one without an optimizer. Training cannot go on from it.
         if fuller := next(
             (f for f in latest if health.essentials(latest[0]) < health.essentials(f)), None
@@ -189,7 +189,7 @@ class Plan:
             holders = [s for s in staying if s.stored in ranked and name in s.stored.files]
             if not holders:
                 continue
-            spared = holders[-1]
+            spared = ([step for step in holders if not step.stored.flaws] or holders)[-1]
             spared.reasons.append(f"the latest with {name}")
             spared.is_relied_on = True
             # A newer one that could not be read may yet be the one that a resume takes.

@@ -10,7 +10,7 @@ from lowmem_ckpt.errors import CheckpointError, UsageError
 from lowmem_ckpt.formats import tree
 from lowmem_ckpt.formats.tree import Place, leaves, name_of
 from lowmem_ckpt.state import frozen
-from lowmem_ckpt.store import health
+from lowmem_ckpt.store import flaws, health
 from lowmem_ckpt.store.checkpoint import Entry, StoredCheckpoint
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.stored import StoredTensor
@@ -33,11 +33,13 @@ def show(path: Path, only: list[str]) -> dict[str, Any]:
         for name in dict.fromkeys(only or entries)
         for part in (entries[name].parts if stored.meta else [entries[name]])
     ]
+    found = [f for name in only or entries for part in entries[name].parts for f in part.flaws]
     return {
         "path": stored.path,
         "meta": stored.meta,
         "recoverables": parts,
         "damage": stored.damage,
+        "flaws": flaws.encode(dict.fromkeys(found)),
     }
 
 

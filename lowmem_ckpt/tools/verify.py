@@ -14,7 +14,7 @@ from lowmem_ckpt import storage
 from lowmem_ckpt.errors import AnyPath, CheckpointError, DamagedCheckpointError
 from lowmem_ckpt.formats.kinds import Kind, is_sharded_folder, kind_of
 from lowmem_ckpt.storage.interface import Source
-from lowmem_ckpt.store import damage, health, manifest
+from lowmem_ckpt.store import damage, flaws, health, manifest
 from lowmem_ckpt.store.checkpoint import (
     SUFFIX,
     Entry,
@@ -246,8 +246,9 @@ def verify(target: Target, verifier: Verifier, is_read_only: bool) -> dict[str, 
         {"path": stored.path / name, "status": verdict.status.value, "cause": verdict.cause}
         for name, verdict in verdicts.items()
     ]
-    is_ok = not any(verdict.status.is_finding for verdict in verdicts.values())
-    return {"path": path, "ok": is_ok, "files": files}
+    found = [flaw for flaw in stored.flaws if path in (stored.path, stored.path / flaw.file)]
+    is_ok = not (found or any(verdict.status.is_finding for verdict in verdicts.values()))
+    return {"path": path, "ok": is_ok, "files": files, "flaws": flaws.encode(found)}
 
 
 def damage_in(verdicts: dict[str, Verdict]) -> dict[str, str]:

@@ -1,8 +1,8 @@
 """List a folder's checkpoints, and mark the one that a resume would take.
 
-That is the latest which is not known to be damaged. With a key, the best is marked instead, which
-is the one that an evaluation by that key loads. No tensor data is read, so a flipped bit shows only
-after a load or `verify` has found it.
+That is the latest which is not known to be damaged or to have NaN weights. With a key, the best is
+marked instead, which is the one that an evaluation by that key loads. No tensor data is read, so a
+flipped bit shows only after a load or `verify` has found it.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from typing import Any
 
 from lowmem_ckpt import storage
 from lowmem_ckpt.cli import commands, output
-from lowmem_ckpt.store import health
+from lowmem_ckpt.store import flaws, health
 from lowmem_ckpt.store.checkpoint import StoredCheckpoint
 from lowmem_ckpt.store.retention import LATEST, Order
 from lowmem_ckpt.tools import choosing
@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
             print(output.one_line(line))
     if not rows:
         print(output.one_line(choosing.none_in(options.folder)), file=sys.stderr)
-    return output.FINDING if any(stored.damage for stored in checkpoints) else output.OK
+    return output.FINDING if any(c.damage or c.flaws for c in checkpoints) else output.OK
 
 
 def _describe(stored: StoredCheckpoint, is_taken: bool) -> dict[str, Any]:
@@ -54,6 +54,7 @@ def _describe(stored: StoredCheckpoint, is_taken: bool) -> dict[str, Any]:
         "recoverables": sorted(stored.files),
         "resume": is_taken,
         "damage": stored.damage,
+        "flaws": flaws.encode(stored.flaws),
     }
 
 
@@ -61,6 +62,7 @@ def _print(rows: list[dict[str, Any]], everything: set[str]) -> None:
     table = [["", "checkpoint", "time", "size", "notes", "meta"]]
     for row in rows:
         notes = ["damaged"] if row["damage"] else []
+        notes += sorted({flaw["kind"] for flaw in row["flaws"]})
         if not row["meta"].get("end-of-epoch", True):
             notes.append("mid-epoch")
         if lacking := sorted(everything.difference(row["recoverables"])):
@@ -82,6 +84,8 @@ def _print(rows: list[dict[str, Any]], everything: set[str]) -> None:
     for row in rows:
         for name, cause in sorted(row["damage"].items()):
             print(output.one_line(f"{row['name']}/{name} is damaged: {cause}."))
+        for flaw in flaws.decode(row["flaws"]):
+            print(output.one_line(f"{row['name']}/{flaw}."))
 
 
 def _choices(

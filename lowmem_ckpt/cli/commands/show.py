@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lowmem_ckpt.cli import commands, output
+from lowmem_ckpt.store import flaws
 
 EXAMPLE = "lowmem-ckpt show results/save/CKPT+best --only model"
 
@@ -31,7 +32,9 @@ def run(options: argparse.Namespace) -> int:
         output.print_json(shown)
     else:
         _print(shown["path"], shown["meta"], shown["recoverables"], shown["damage"])
-    return output.FINDING if shown["damage"] else output.OK
+        for flaw in flaws.decode(shown["flaws"]):
+            print(output.one_line(f"{flaw}."))
+    return output.FINDING if shown["damage"] or shown["flaws"] else output.OK
 
 
 def _print(

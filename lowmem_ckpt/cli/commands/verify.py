@@ -9,6 +9,7 @@ from typing import Any
 
 from lowmem_ckpt import storage
 from lowmem_ckpt.cli import commands, output
+from lowmem_ckpt.store import flaws
 from lowmem_ckpt.tools import verify
 
 EXAMPLE = "lowmem-ckpt verify results/save"
@@ -56,3 +57,6 @@ def _print(report: dict[str, Any]) -> None:
     for file in files:
         if file["cause"]:
             print(output.one_line(f"{file['path']} is {file['status']}: {file['cause']}."))
+    for flaw in flaws.decode(report["flaws"]):
+        path = report["path"]
+        print(output.one_line(f"{path.parent if path.name == flaw.file else path}/{flaw}."))

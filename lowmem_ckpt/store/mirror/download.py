@@ -74,6 +74,7 @@ class Mirrored(StoredCheckpoint):
         self.files = Files(files_of(path, sorted(names)), fetch)
         self.meta, self.unixtime = dict(record.meta), record.unixtime
         self.damage = dict(record.damage)
+        self.flaws = list(record.flaws)
 
 
 def fetch(files: Mapping[str, Path]) -> None:

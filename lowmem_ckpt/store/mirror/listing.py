@@ -64,8 +64,11 @@ class Listing:
 
         def is_missing(identity: Identity, stored: StoredCheckpoint) -> bool:
             record = mirrored.get(identity.slot)
-            if record is None or self._is_newer(identity, record):
+            if record is None:
                 return True
+            if self._is_newer(identity, record):
+                # Its save may not have known that the bucket has a good one under this name.
+                return bool(not stored.flaws or record.flaws or record.damage)
             if record.identity != identity:
                 return False
             # A file may have reached the disk only after the upload.

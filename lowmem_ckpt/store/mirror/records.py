@@ -15,6 +15,7 @@ from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.storage.ranges import PART
 from lowmem_ckpt.store import damage, manifest, meta
 from lowmem_ckpt.store.checkpoint import PREFIX
+from lowmem_ckpt.store.flaws import Flaw
 from lowmem_ckpt.store.names import Identity
 
 VERSION = 1
@@ -68,6 +69,17 @@ class Record:
     def described(self) -> Mapping[str, manifest.FileInfo]:
         found = manifest.decode(self.inline.get(manifest.FILE_NAME, b""), is_ours=True)
         return found.files if found else {}
+
+    @functools.cached_property
+    def flaws(self) -> list[Flaw]:
+        """What its save has found, but for files that were repaired or stripped since."""
+        found = manifest.decode(self.inline.get(manifest.FILE_NAME, b""), is_ours=True)
+        as_saved = {
+            name.partition("/")[0]
+            for name, info in self.described.items()
+            if name in self.files and self.files[name].crc32 == info.crc32
+        }
+        return [flaw for flaw in found.flaws if flaw.file in as_saved] if found else []
 
     def parts(self) -> Iterator[str]:
         return (part for file in self.files.values() for part in file.parts)

@@ -1,0 +1,102 @@
+"""Finds, during a save, what would make its checkpoint useless."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowmem_ckpt import storage, torch_private
+from lowmem_ckpt.dropin import steps
+from lowmem_ckpt.dropin.hook_steps import is_speechbrains
+from lowmem_ckpt.dropin.hooks import Recoverable
+from lowmem_ckpt.dropin.load import is_torch_recovery
+from lowmem_ckpt.errors import CheckpointError, UnsafeCheckpointError
+from lowmem_ckpt.formats import torch_reader, torch_writer
+from lowmem_ckpt.formats.dcp.dtensors import local_tensor
+from lowmem_ckpt.formats.dcp.index import FlatState
+from lowmem_ckpt.formats.drafts import Draft
+from lowmem_ckpt.formats.kinds import Kind, kind_of
+from lowmem_ckpt.formats.refusals import refusal_of
+from lowmem_ckpt.store.flaws import NON_FINITE, UNLOADABLE, Flaw
+from lowmem_ckpt.streaming import finiteness
+from lowmem_ckpt.streaming.options import StreamOptions
+
+# One bad batch spoils these for good, even if its step is skipped. Other buffers may hold anything.
+_STATISTICS = ("running_mean", "running_var")
+_PLAIN = (torch.nn.Parameter, torch.Tensor)
+# Its hook reads its file itself, with no limits.
+_ALIGNER = "speechbrain.alignment.aligner"
+
+
+class Inspection:
+    """The findings of one rank. Making them changes nothing, and takes no device memory."""
+
+    def __init__(self, options: StreamOptions) -> None:
+        self._options = options
+        self.flaws: list[Flaw] = []
+
+    def check_index(self, recoverable: Recoverable, path: Path, state: Any, draft: Draft) -> None:
+        if _is_parsed_on_load(recoverable) and (cause := refusal_of(state, draft)):
+            self.flaws.append(Flaw(path.name, UNLOADABLE, cause))
+
+    def check_shard_index(self, recoverable: Recoverable, path: Path, state: FlatState) -> None:
+        self.check_index(recoverable, path, state.values, torch_writer.draft(state.values))
+
+    def check_hook_file(self, recoverable: Recoverable, path: Path) -> None:
+        if not (_is_parsed_on_load(recoverable) and storage.is_file(path)):
+            return
+        with storage.open_source(path) as source:
+            try:
+                if kind_of(source) in (Kind.TORCH, Kind.OLD_TORCH):
+                    torch_reader.read_contents(source, verify=False)
+            except CheckpointError as error:
+                if isinstance(error, UnsafeCheckpointError):
+                    self.flaws.append(Flaw(path.name, UNLOADABLE, str(error).rstrip(".")))
+
+    def check_weights(self, obj: object, path: Path, written: float = math.inf) -> None:
+        """Frozen parameters are passed over if the `written` bytes cannot include them."""
+        if not isinstance(obj, torch.nn.Module):
+            return
+        weights = _weights_of(obj)
+        frozen = [w for w in weights if not w.requires_grad and isinstance(w, torch.nn.Parameter)]
+        if frozen and sum(w.numel() * w.itemsize for w in frozen if _is_plain(w)) > written:
+            weights = [w for w in weights if w.requires_grad or type(w) is torch.Tensor]
+        shards = [w if type(w) in _PLAIN else local_tensor(w) for w in weights]
+        if found := set(map(id, finiteness.non_finite(filter(_is_plain, shards), self._options))):
+            spoilt = {id(w) for w, shard in zip(weights, shards, strict=True) if id(shard) in found}
+            keys = (
+                k for k, w in (*obj.named_parameters(), *obj.named_buffers()) if id(w) in spoilt
+            )
+            more = f" (and {len(spoilt) - 1:,} more)" if len(spoilt) > 1 else ""
+            cause = f"{next(keys, 'a parameter')} holds NaN or inf{more}"
+            self.flaws.append(Flaw(path.name, NON_FINITE, cause))
+
+
+def _is_parsed_on_load(recoverable: Recoverable) -> bool:
+    """A load hook of the user's may read anything."""
+    hook = recoverable.load_hook
+    is_stock = is_speechbrains(hook) and hook.__module__ != _ALIGNER
+    return is_stock or is_torch_recovery(hook) or steps.is_adapter_hook(hook, recoverable.obj)
+
+
+def _weights_of(root: torch.nn.Module) -> list[torch.Tensor]:
+    found = {
+        id(tensor): tensor
+        for module in torch_private.all_modules(root)
+        for name, tensor in torch_private.own_tensors(module).items()
+        if isinstance(tensor, torch.nn.Parameter) or name in _STATISTICS
+    }
+    return list(found.values())
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """A subclass may pack anything into floats. Some devices have one for their plain tensors."""
+    if type(tensor) in _PLAIN:
+        return True
+    return not (
+        torch.nn.parameter.is_lazy(tensor)
+        or tensor.is_cpu
+        or tensor.is_cuda
+        or hasattr(tensor, "__tensor_flatten__")
+    )
