@@ -20,11 +20,11 @@ from lowmem_ckpt.formats.kinds import Kind, kind_of
 from lowmem_ckpt.formats.refusals import refusal_of
 from lowmem_ckpt.store.flaws import NON_FINITE, UNLOADABLE, Flaw
 from lowmem_ckpt.streaming import finiteness
+from lowmem_ckpt.streaming.finiteness import PLAIN_TYPES, Watch
 from lowmem_ckpt.streaming.options import StreamOptions
 
 # One bad batch spoils these for good, even if its step is skipped. Other buffers may hold anything.
 _STATISTICS = ("running_mean", "running_var")
-_PLAIN = (torch.nn.Parameter, torch.Tensor)
 # Its hook reads its file itself, with no limits.
 _ALIGNER = "speechbrain.alignment.aligner"
 
@@ -54,15 +54,13 @@ class Inspection:
                 if isinstance(error, UnsafeCheckpointError):
                     self.flaws.append(Flaw(path.name, UNLOADABLE, str(error).rstrip(".")))
 
-    def check_weights(self, obj: object, path: Path, written: float = math.inf) -> None:
-        """Frozen parameters are passed over if the `written` bytes cannot include them."""
-        if not isinstance(obj, torch.nn.Module):
-            return
-        weights = _weights_of(obj)
+    def check_weights(self, obj: Any, path: Path, watch: Watch, written: float = math.inf) -> None:
+        """Settle what `watch` has not. Frozen weights are passed over if the file is too small."""
+        weights = watch.in_doubt()
         frozen = [w for w in weights if not w.requires_grad and isinstance(w, torch.nn.Parameter)]
         if frozen and sum(w.numel() * w.itemsize for w in frozen if _is_plain(w)) > written:
             weights = [w for w in weights if w.requires_grad or type(w) is torch.Tensor]
-        shards = [w if type(w) in _PLAIN else local_tensor(w) for w in weights]
+        shards = [w if type(w) in PLAIN_TYPES else local_tensor(w) for w in weights]
         if found := set(map(id, finiteness.non_finite(filter(_is_plain, shards), self._options))):
             spoilt = {id(w) for w, shard in zip(weights, shards, strict=True) if id(shard) in found}
             keys = (
@@ -80,19 +78,21 @@ def _is_parsed_on_load(recoverable: Recoverable) -> bool:
     return is_stock or is_torch_recovery(hook) or steps.is_adapter_hook(hook, recoverable.obj)
 
 
-def _weights_of(root: torch.nn.Module) -> list[torch.Tensor]:
+def watch_over(obj: object) -> Watch:
+    if not isinstance(obj, torch.nn.Module):
+        return Watch()
     found = {
         id(tensor): tensor
-        for module in torch_private.all_modules(root)
+        for module in torch_private.all_modules(obj)
         for name, tensor in torch_private.own_tensors(module).items()
         if isinstance(tensor, torch.nn.Parameter) or name in _STATISTICS
     }
-    return list(found.values())
+    return Watch(found.values())
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     """A subclass may pack anything into floats. Some devices have one for their plain tensors."""
-    if type(tensor) in _PLAIN:
+    if type(tensor) in PLAIN_TYPES:
         return True
     return not (
         torch.nn.parameter.is_lazy(tensor)

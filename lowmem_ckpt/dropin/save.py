@@ -23,7 +23,7 @@ from lowmem_ckpt.cleanup import collector_paused
 from lowmem_ckpt.dropin import distributed, meeting, ranks, steps
 from lowmem_ckpt.dropin.base_weights import BaseWeights
 from lowmem_ckpt.dropin.hooks import Recoverable
-from lowmem_ckpt.dropin.inspection import Inspection
+from lowmem_ckpt.dropin.inspection import Inspection, watch_over
 from lowmem_ckpt.dropin.load import is_torch_recovery
 from lowmem_ckpt.dropin.progress import progress_bar
 from lowmem_ckpt.dropin.ranks import guarded, together
@@ -287,7 +287,7 @@ class Save:
 
         def inspected_state() -> FlatState:
             state = FlatState(next(states)[1])
-            self._inspection.check_weights(obj, path)
+            self._inspection.check_weights(obj, path, watch_over(obj))
             if self._staged:
                 self._inspection.check_shard_index(recoverable, path, state)
             return state
@@ -308,7 +308,7 @@ class Save:
             hook(obj, path)
             self._from_hooks.append(path)
             if self._staged or is_sharded(obj):
-                self._inspection.check_weights(obj, path, written=0)
+                self._inspection.check_weights(obj, path, watch_over(obj), written=0)
         elif self._staged:
             self._stream_out(recoverable, path, stream)
 
@@ -321,16 +321,18 @@ class Save:
             states = list(states_to_write(name, obj, hook, path, options.base, self._objects()))
         sorts = options.has_frozen_in_front and isinstance(obj, torch.nn.Module)
         is_in_front = frozen.is_memory_of(obj) if sorts else None
+        watch, written = watch_over(obj), 0
         for target, state_dict in states:
             distributed.refuse_shards(state_dict, target)
             with collector_paused():
                 prepared = prepare(state_dict, options.format, target.name, is_in_front=is_in_front)
                 self._inspection.check_index(recoverable, target, state_dict, prepared.draft)
-                if target == path:
-                    self._inspection.check_weights(obj, path, prepared.nbytes)
+                prepared.watch = watch
                 self._take(target, prepared, stream)
+                written += prepared.nbytes
             if frozen.left_out(state_dict):
                 self._notes.setdefault(target, {})["partial"] = True
+        self._inspection.check_weights(obj, path, watch, written)
 
     def _take(self, path: Path, prepared: Prepared, stream: StreamOptions) -> None:
         if self._in_background:

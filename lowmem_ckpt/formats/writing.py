@@ -13,6 +13,7 @@ from lowmem_ckpt.formats import safetensors_file, torch_writer
 from lowmem_ckpt.formats.drafts import Draft, IsInFront, Layout, Written
 from lowmem_ckpt.storage.interface import Sink, Source
 from lowmem_ckpt.storage.urls import path_of
+from lowmem_ckpt.streaming.finiteness import Watch
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Memory, segment_of, size_of
 from lowmem_ckpt.streaming.writer import Comparer, DiffersError, Shared, take_snapshot
@@ -55,6 +56,8 @@ class Prepared:
         self._draft: Draft | None = draft
         self._copies: list[torch.Tensor] | None = None
         self._process = os.getpid()
+        # It sees the live memory, in the snapshot or else in the write.
+        self.watch = Watch()
         # Of tensor data.
         self.nbytes = sum(map(size_of, draft.contents))
 
@@ -79,8 +82,12 @@ class Prepared:
         draft = self.draft
         if self._copies is None:
             draft.contents, self._copies = take_snapshot(
-                draft.contents, options or StreamOptions(), {} if shared is None else shared
+                draft.contents,
+                options or StreamOptions(),
+                {} if shared is None else shared,
+                self.watch,
             )
+            self.watch = Watch()
             self._process = os.getpid()
 
     def write(self, path: AnyPath, options: StreamOptions) -> Written:
@@ -111,4 +118,4 @@ class Prepared:
         draft = self.draft
         if self._copies and self._process != os.getpid():
             raise RuntimeError("A forked process does not inherit a snapshot.")
-        return draft.lay_out([segment_of(content) for content in draft.contents])
+        return draft.lay_out([self.watch.attach(segment_of(c), c) for c in draft.contents])

@@ -82,6 +82,14 @@ class Tap:
         return ValueError(f"A tensor of shape {shape} was given {word} values than it holds.")
 
 
+@dataclass(slots=True, eq=False)
+class Alarm:
+    """Is raised if a segment that has it holds a value of this dtype that is NaN or +inf."""
+
+    dtype: torch.dtype
+    is_raised: bool = False
+
+
 @dataclass(slots=True)
 class Segment:
     """`data` is host memory, a tensor that stands for its values, a tap or a function.
@@ -93,6 +101,7 @@ class Segment:
     data: bytes | memoryview | torch.Tensor | Tap | Callable[[], bytes]
     size: int
     crc: int = 0
+    alarm: Alarm | None = None
 
 
 @dataclass(slots=True)

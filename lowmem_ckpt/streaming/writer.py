@@ -15,6 +15,7 @@ import torch
 from zlib_ng import zlib_ng
 
 from lowmem_ckpt.storage.interface import Sink, Source
+from lowmem_ckpt.streaming.finiteness import Watch, look
 from lowmem_ckpt.streaming.lanes import BUFFER_SIZE, Lane, Lanes, run_batches
 from lowmem_ckpt.streaming.memory import (
     ALIGNMENT,
@@ -72,6 +73,7 @@ def write_segments(
             with lane.turn.given_up:
                 lane.wait_for_transfers()
                 crcs = [zlib_ng.crc32(view) for view in views]
+                look(batch, views)
                 with earlier:
                     _complete(batch, views, crcs)
                 if not options.in_order:
@@ -196,7 +198,7 @@ Shared = dict[int, list[Copied]]
 
 
 def take_snapshot(
-    contents: Sequence[Content], options: StreamOptions, shared: Shared
+    contents: Sequence[Content], options: StreamOptions, shared: Shared, watch: Watch
 ) -> tuple[list[Content], list[torch.Tensor]]:
     """Return the contents as views of copies, and those copies, which the caller keeps alive.
 
@@ -216,7 +218,7 @@ def take_snapshot(
                     break
             else:
                 missing.setdefault(id(extent.storage), []).append(extent)
-    places += _copy(missing.values(), options, shared)
+    places += _copy(missing.values(), options, shared, watch)
 
     copies: dict[int, tuple[torch.Tensor, memoryview]] = {}
     for extent, copied in places:
@@ -234,7 +236,7 @@ def take_snapshot(
 
 
 def _copy(
-    by_storage: Iterable[list[_Extent]], options: StreamOptions, shared: Shared
+    by_storage: Iterable[list[_Extent]], options: StreamOptions, shared: Shared, watch: Watch
 ) -> list[tuple[_Extent, Copied]]:
     segments: list[Segment] = []
     ranges: list[tuple[Copied, list[_Extent]]] = []
@@ -244,7 +246,8 @@ def _copy(
         whole = segment_of(storage).data
         for start, end, members in _merged(extents):
             ranges.append((Copied(storage, start, end, size), members))
-            segments.append(Segment(whole[start:end], end - start))  # type: ignore[index]
+            segment = Segment(whole[start:end], end - start)  # type: ignore[index]
+            segments.append(watch.attach(segment, storage))
             if padding := -(end - start) % ALIGNMENT:
                 segments.append(Segment(bytes(padding), padding))
             size += end - start + padding
@@ -290,9 +293,11 @@ def _fill(copy: torch.Tensor, segments: list[Segment], options: StreamOptions) -
     target = np.frombuffer(raw_bytes(copy), np.uint8)
 
     def place(batch: Batch, lane: Lane) -> None:
-        parts = [np.frombuffer(view, np.uint8) for view in fetch(batch, lane)]
+        views = fetch(batch, lane)
+        parts = [np.frombuffer(view, np.uint8) for view in views]
         with lane.turn.given_up:
             lane.wait_for_transfers()
             np.concatenate(parts, out=target[batch.offset : batch.offset + batch.size])
+            look(batch, views)
 
     run_batches(cut(segments, 0, lanes.size if lanes.devices else BUFFER_SIZE), lanes, place)

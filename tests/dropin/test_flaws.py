@@ -62,7 +62,9 @@ class Run:
 
 
 def flaws_of(root, model, **options):
-    path = Checkpointer(root, {"model": model}, **options).save_checkpoint().path
+    checkpointer = Checkpointer(root, {"model": model}, **options)
+    path = checkpointer.save_checkpoint().path
+    checkpointer.wait()
     return json.loads((path / "MANIFEST.json").read_text()).get("flaws", [])
 
 
@@ -155,19 +157,24 @@ def test_the_file_of_a_hook_is_checked_too(tmp_path):
     assert flaws_of(tmp_path, model, custom_save_hooks=hooks)[0]["kind"] == "non-finite"
 
 
+@in_either_way
+@pytest.mark.parametrize("format", ["torch", "safetensors"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "complex64"])
-def test_one_bad_value_is_found_anywhere(tmp_path, dtype):
+def test_one_bad_value_is_found_anywhere(tmp_path, dtype, format, background):
+    options = {"buffer_size": "256KiB", "format": format, "background": background}
     dtype = getattr(torch, dtype)
     largest = torch.finfo(dtype).max
     weights = [torch.full(shape, -largest, dtype=dtype) for shape in [(), (7,), (300, 70), (9, 8)]]
     weights = [*weights[:2], weights[2].t(), weights[3][:, ::2], torch.empty(0, dtype=dtype)]
     model = torch.nn.ParameterList(weights)
     model[1].data[:2] = torch.tensor([largest, -math.inf], dtype=dtype)
-    assert flaws_of(tmp_path, model, buffer_size="64KiB") == []
+    weights[3].as_strided((2,), (1,))[1] = math.nan  # A gap is no weight.
+    assert flaws_of(tmp_path, model, **options) == []
+    weights[3].as_strided((2,), (1,))[1] = 0
     for number, value in enumerate([math.nan, -math.nan, math.inf, math.nan]):
         last = (-1,) * model[number].dim()
         model[number].data[last] = value
-        (flaw,) = flaws_of(tmp_path, model, buffer_size="64KiB")
+        (flaw,) = flaws_of(tmp_path, model, **options)
         assert flaw["cause"] == f"{number} holds NaN or inf"
         model[number].data[last] = 0
 
