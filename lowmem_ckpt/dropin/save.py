@@ -456,7 +456,7 @@ class Save:
         self._copies.clear()
         self._shared.clear()
         self._recoverables = ()
-        self._is_worth_keeping = bool  # It refers to the checkpointer, which may hold this save.
+        self._is_worth_keeping = lambda name: False  # It would keep the recoverables alive.
         if self._staged:
             self._staged.close()
         self._staged = None
