@@ -13,6 +13,7 @@ from lowmem_ckpt.formats import safetensors_file, torch_writer
 from lowmem_ckpt.formats.drafts import Draft, IsInFront, Layout, Written
 from lowmem_ckpt.storage.interface import Sink, Source
 from lowmem_ckpt.storage.urls import path_of
+from lowmem_ckpt.streaming.finiteness import Watch
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Memory, segment_of, size_of
 from lowmem_ckpt.streaming.writer import Comparer, DiffersError, Shared, take_snapshot
@@ -55,13 +56,21 @@ class Prepared:
         self._draft: Draft | None = draft
         self._copies: list[torch.Tensor] | None = None
         self._process = os.getpid()
+        # It sees the live memory, in the snapshot or else in the write.
+        self.watch = Watch()
         # Of tensor data.
         self.nbytes = sum(map(size_of, draft.contents))
 
     @property
+    def draft(self) -> Draft:
+        if self._draft is None:
+            raise RuntimeError("This snapshot has been written, and is gone.")
+        return self._draft
+
+    @property
     def memory(self) -> list[Memory]:
         """The live storages or tensors whose data the file will hold."""
-        contents = self._unspent().contents if self._copies is None else []
+        contents = self.draft.contents if self._copies is None else []
         return [content for content in contents if isinstance(content, Memory)]
 
     def snapshot(self, options: StreamOptions | None = None, shared: Shared | None = None) -> None:
@@ -70,11 +79,15 @@ class Prepared:
         Snapshots that get the same `shared`, an empty dict at first, copy common memory once.
         It keeps the copies alive, so drop it after the last.
         """
-        draft = self._unspent()
+        draft = self.draft
         if self._copies is None:
             draft.contents, self._copies = take_snapshot(
-                draft.contents, options or StreamOptions(), {} if shared is None else shared
+                draft.contents,
+                options or StreamOptions(),
+                {} if shared is None else shared,
+                self.watch,
             )
+            self.watch = Watch()
             self._process = os.getpid()
 
     def write(self, path: AnyPath, options: StreamOptions) -> Written:
@@ -90,7 +103,7 @@ class Prepared:
             return storage.write_file(path_of(path), fill)
         finally:
             if self._copies is not None:
-                self._unspent().contents.clear()
+                self.draft.contents.clear()
                 self._draft = self._copies = None
 
     def equals(self, source: Source, options: StreamOptions) -> Written | None:
@@ -102,12 +115,7 @@ class Prepared:
         return None
 
     def _layout(self) -> Layout:
-        draft = self._unspent()
+        draft = self.draft
         if self._copies and self._process != os.getpid():
             raise RuntimeError("A forked process does not inherit a snapshot.")
-        return draft.lay_out([segment_of(content) for content in draft.contents])
-
-    def _unspent(self) -> Draft:
-        if self._draft is None:
-            raise RuntimeError("This snapshot has been written, and is gone.")
-        return self._draft
+        return draft.lay_out([self.watch.attach(segment_of(c), c) for c in draft.contents])
