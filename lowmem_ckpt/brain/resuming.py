@@ -28,7 +28,7 @@ _CAUSES = {
     Cause.NO_RECOVERABLE: "training has changed {}, which no recoverable holds.",
     Cause.DIFFERS: "{} could not be restored. " + _REMEDY,
     Cause.TOO_MANY: f"only the first {MAX_OBJECTS:,} objects are searched for changes.",
-    Cause.AFTER_THE_SAVE: "`on_stage_end` changes {} after it saves. Make the save its last statement.",
+    Cause.AFTER_THE_SAVE: "`on_stage_end` changes {} after it saves. Save at its very end.",
 }
 _KEPT = "%s: this run starts with another value than the saved run did, and keeps it."
 

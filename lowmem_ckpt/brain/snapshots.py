@@ -4,7 +4,9 @@ import contextlib
 import functools
 import itertools
 import json
+import operator
 import random
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +41,11 @@ _DATA = (DataLoader, LoopedLoader, Sampler, Dataset)
 # A longer container holds data, such as a vocabulary.
 _MAX_ITEMS = 1000
 _MAX_DEPTH = 64
+
+# By sampler: its batches and their stored form, which takes long to make for a large corpus.
+_plans: "weakref.WeakKeyDictionary[Any, tuple[list[Any], dict[str, Any]]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class NotPlainError(TypeError):
@@ -187,7 +194,8 @@ def attributes_covered(cls: type) -> set[str]:
 
 
 def is_generator(obj: object) -> bool:
-    is_random = isinstance(obj, (torch.Generator, random.Random, *_NUMPY))
+    # `isinstance` is slow with torch's class.
+    is_random = type(obj) is torch.Generator or isinstance(obj, (random.Random, *_NUMPY))
     return is_random and not isinstance(obj, random.SystemRandom)
 
 
@@ -224,12 +232,14 @@ def _set_sampler_epoch(sampler: Any, epoch: int) -> None:
 
 def _batch_plan(sampler: Any) -> dict[str, Any]:
     """Unless it is given the epoch, this sampler permutes the order that it had before."""
-    batches = private.batch_plan(sampler)
-    return {
-        "settings": private.batch_settings(sampler),
-        "sizes": torch.from_numpy(np.fromiter(map(len, batches), np.int32)),
-        "indices": torch.from_numpy(np.fromiter(itertools.chain(*batches), np.int32)),
-    }
+    batches, (known, plan) = private.batch_plan(sampler), _plans.get(sampler, ([], {}))
+    if not (plan and len(known) == len(batches) and all(map(operator.is_, known, batches))):
+        plan = {
+            "sizes": torch.from_numpy(np.fromiter(map(len, batches), np.int32)),
+            "indices": torch.from_numpy(np.fromiter(itertools.chain(*batches), np.int32)),
+        }
+        _plans[sampler] = list(batches), plan
+    return {"settings": private.batch_settings(sampler), **plan}
 
 
 def _set_batch_plan(sampler: Any, state: dict[str, Any]) -> None:

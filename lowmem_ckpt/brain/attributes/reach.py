@@ -18,9 +18,11 @@ from lowmem_ckpt.brain import private, snapshots
 from lowmem_ckpt.brain.attributes import members, values
 from lowmem_ckpt.brain.attributes.members import Access, Role
 from lowmem_ckpt.brain.attributes.values import Mark, NotPlainError
+from lowmem_ckpt.cleanup import collector_paused
 
 MAX_OBJECTS = 20_000
 
+_FLAGS = values.mark_of(False), values.mark_of(True)
 _ever_new = itertools.count(1)
 
 
@@ -97,6 +99,7 @@ class Search:
         self._modules: collections.deque[Holder] = collections.deque()
         self._others: collections.deque[Holder] = collections.deque()
 
+    @collector_paused()
     def run(self, *groups: Mapping[str, Any]) -> Found:
         """Each group of roots is searched to its end before the next."""
         for roots in groups:
@@ -127,7 +130,9 @@ class Search:
             slots[prefix + label] = slot = Slot(holder, prefix + label, access, key, role, value)
             if role is Role.PARAMETER:
                 slot.kind, slot.mark = Kind.OPAQUE, _mark_parameter(value)
-            elif mark := self._plain_mark(value):
+            elif type(value) is bool:  # Half of all.
+                slot.mark = _FLAGS[value]
+            elif access is not Access.CHILD and (mark := self._plain_mark(value)):
                 slot.mark = mark
             elif snapshots.is_generator(value):
                 slot.kind = Kind.GENERATOR
