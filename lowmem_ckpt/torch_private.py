@@ -5,6 +5,7 @@ import functools
 import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -109,6 +110,20 @@ def all_modules(root: torch.nn.Module) -> list[torch.nn.Module]:
     return found
 
 
+def parameter_names(root: torch.nn.Module, prefix: str) -> dict[int, str]:
+    """A name for each parameter, by its id. `named_parameters` takes several times as long."""
+    names: dict[int, str] = {}
+    found, seen = [(prefix, root)], {id(root)}
+    for path, module in found:
+        for name, parameter in module._parameters.items():
+            names.setdefault(id(parameter), path + name)
+        for name, child in module._modules.items():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append((f"{path}{name}.", child))
+    return names
+
+
 def tensor_types(root: torch.nn.Module) -> set[type]:
     """The classes of all parameters and buffers, which is much quicker than naming them."""
     kinds: set[type] = set()
@@ -182,6 +197,12 @@ def prepend_module_post_hook(module: torch.nn.Module, hook: Callable[..., None])
 
 def has_optimizer_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None))
+
+
+def is_optimizers_default_cast(frame: FrameType | None) -> bool:
+    """Whether this is where `Optimizer.load_state_dict` casts state to its parameter's dtype."""
+    cast = torch.optim.Optimizer._process_value_according_to_param_policy
+    return frame is not None and frame.f_code is getattr(cast, "__code__", None)
 
 
 def drop_post_hook(optimizers: Sequence[torch.optim.Optimizer], hook: object) -> None:

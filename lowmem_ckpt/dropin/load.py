@@ -253,11 +253,19 @@ class Loader:
                     "hook, or use `register_checkpoint_hooks` on its class."
                 )
             entry = Entry.at(checkpoint.paramfiles[r.name], stored)
-            request = Request(r.name, r.obj, entry, r.load_hook, checkpoint.meta["end-of-epoch"])
+            end_of_epoch = checkpoint.meta["end-of-epoch"]
+            request = Request(r.name, r.obj, entry, r.load_hook, end_of_epoch, find=self._find)
             requests.append(request)
             if is_adapter_hook(r.load_hook, r.obj) and (rest := entry.rest):
                 rests.append(dataclasses.replace(request, entry=rest, make_step=RestStep))
         return requests + rests
+
+    def _find(self, name: str) -> Any:
+        """Return any recoverable of the checkpointer, also one that is not being loaded."""
+        try:
+            return self.describe(name).obj
+        except KeyError:
+            return None
 
     def _refresh(self, request: Request) -> Request:
         now = self.describe(request.name)

@@ -16,7 +16,7 @@ from lowmem_ckpt.formats.dcp.dtensors import has_pickled_shards
 from lowmem_ckpt.formats.kinds import is_sharded_folder, shard_file
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import has_text_keys
-from lowmem_ckpt.state import frozen
+from lowmem_ckpt.state import frozen, parameter_names
 from lowmem_ckpt.state.keys import match_keys
 from lowmem_ckpt.state.mismatch import mismatch
 from lowmem_ckpt.state.module_check import MISSING, UNEXPECTED, Problem, load_strictly
@@ -52,6 +52,8 @@ class Request:
     end_of_epoch: bool | None
     # The step for a hook that is replaced by streaming, where the hook alone doesn't tell.
     make_step: "Callable[[Request], Step] | None" = None
+    # Leads to the other recoverables, which hold an optimizer's parameters.
+    find: parameter_names.Find = lambda name: None
 
 
 class Step:
@@ -148,10 +150,14 @@ class StreamStep(StateDictStep):
     """A module or an optimizer, filled in place."""
 
     streams = True
+    # An optimizer's parameters as they were listed at the save, if that was otherwise.
+    _order: parameter_names.Order | None = None
 
     def check(self) -> None:
         if not isinstance(self.obj, torch.nn.Module):
-            check_optimizer(self.file, self.obj, self.name)
+            self._order = parameter_names.saved_order(self.file, self.obj, self.request.find)
+            with parameter_names.listed_in(self._order, self.obj, self.file, self.name):
+                check_optimizer(self.file, self.obj, self.name)
             return
         with standing_in(self.file, self.obj):
             check_module(self.file, self.obj, self.name)
@@ -186,7 +192,10 @@ class StreamStep(StateDictStep):
 
     def _restore(self) -> None:
         if not isinstance(self.obj, torch.nn.Module):
-            restore_optimizer(self.file, self.obj, self.name)
+            with parameter_names.listed_in(self._order, self.obj, self.file, self.name):
+                restore_optimizer(self.file, self.obj, self.name)
+            if self._order:
+                parameter_names.report(self._order, self.obj, self.name)
             return
         with standing_in(self.file, self.obj):
             fill_module(self.file, self.obj, self.name, strict=True)

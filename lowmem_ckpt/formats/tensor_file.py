@@ -22,7 +22,7 @@ from lowmem_ckpt.formats.dcp.folder import ShardedFolder
 from lowmem_ckpt.formats.kinds import Kind, is_sharded_folder, kind_of
 from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.streaming.options import StreamOptions
-from lowmem_ckpt.streaming.plan import Copy
+from lowmem_ckpt.streaming.plan import Copy, without_repeats
 from lowmem_ckpt.streaming.reader import Reader, read_chunks
 from lowmem_ckpt.streaming.stored import DamagedRecordError, StoredTensor
 
@@ -103,7 +103,7 @@ class TensorFile:
     def fill(self, copies: Iterable[Copy]) -> None:
         """Stream into existing tensors, within the buffer size. A DTensor gets its shard."""
         with self._naming():
-            for share in _shares(into_shards(copies)):
+            for share in _shares(map(without_repeats, into_shards(copies))):
                 self._reader.fill(share)
 
     def chunks(self, stored: StoredTensor, count: int) -> Iterator[torch.Tensor]:
@@ -165,9 +165,12 @@ class _Builder:
             return self._reader.load(node)
         if isinstance(node, tree.StoredStorage):
             return _storage(self._reader, node)
-        parts = (node.args, node.state, node.appended, node.assigned)
         try:
-            return _make(node, *tree.substitute(parts, self, self._done))
+            made = _make(node, tree.substitute(node.args, self, self._done))
+            # Its state may refer back to it.
+            self._done[id(node)] = (node, made)
+            parts = (node.state, node.appended, node.assigned)
+            return _complete(node, made, *tree.substitute(parts, self, self._done))
         except (CheckpointError, MemoryError, OSError):
             raise
         except Exception as error:
@@ -183,21 +186,25 @@ def _storage(reader: Reader, node: tree.StoredStorage) -> Any:
     return torch_private.typed_storage(reader.load(stored), node.dtype)
 
 
-def _make(
-    call: tree.Call, args: tuple[Any, ...], state: Any, appended: list[Any], assigned: list[Any]
-) -> Any:
-    """Do what the pickle protocol does with a reduced object."""
+def _make(call: tree.Call, args: tuple[Any, ...]) -> Any:
     function: Any = call.function
     made = function.__new__(function, *args) if call.is_new else function(*args)
     if isinstance(made, torch.Tensor) and made.layout != torch.strided:
         torch_private.validate_rebuilt_sparse_tensors()
+    return made
+
+
+def _complete(
+    call: tree.Call, made: Any, state: Any, appended: list[Any], assigned: list[Any]
+) -> Any:
+    """Do what the pickle protocol does with a reduced object."""
     for item in appended:
         made.append(item)
     for key, value in zip(assigned[::2], assigned[1::2], strict=True):
         made[key] = value
     if state is None:
         return made
-    if isinstance(made, type) or made is function:
+    if isinstance(made, type) or made is call.function:
         raise TypeError("a class cannot be changed")
     if hasattr(made, "__setstate__"):
         made.__setstate__(state)

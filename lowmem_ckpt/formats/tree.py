@@ -99,18 +99,31 @@ _FEW = 8
 def count_values(value: Any) -> int:
     """Count what a full walk would visit, and refuse what no walk would get through.
 
-    A cycle is endless nesting, and a few shared references can stand for billions of values.
+    A few shared references can stand for billions of values. A cycle is endless nesting, unless it
+    leads through what an object is given after it is made, as from a child to its parent.
     """
-    return _measure(value, 0, {})[0] if type(value) in _NESTED else 1
+    return _measure(value, 0, {}, {}, 0)[0] if type(value) in _NESTED else 1
 
 
-def _measure(value: Any, depth: int, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
-    """Return the number of values in a container, and the number of its levels."""
-    count, levels = known.get(id(value), (0, 1))
+def _measure(
+    value: Any, depth: int, known: dict[int, tuple[int, int]], entered: dict[int, int], made: int
+) -> tuple[int, int]:
+    """Return the number of values in a container, and the number of its levels.
+
+    `made` counts the objects around it that exist by the time it is needed, and `entered` has that
+    number for each container on the way here.
+    """
+    # What was counted inside an object may hide a cycle that a walk outside it would meet.
+    key = -id(value) if made else id(value)
+    count, levels = known.get(key, (0, 1))
+    if not count and entered.get(id(value), made) < made:
+        return 1, 1
     if not count and depth < limits.MAX_NESTING:
         parts = _parts(value) or []
         count = 1 + len(parts)
-        for part in parts:
+        entered[id(value)] = made
+        arguments = len(value.args) if type(value) is Call else count
+        for position, part in enumerate(parts):
             kind = type(part)
             if kind not in _NESTED:
                 continue
@@ -118,11 +131,13 @@ def _measure(value: Any, depth: int, known: dict[int, tuple[int, int]]) -> tuple
             if kind is dict and len(part) < _FEW and _is_flat(map(type, [*part, *part.values()])):
                 part_count, part_levels = 1 + 2 * len(part), 1
             else:
-                part_count, part_levels = _measure(part, depth + 1, known)
+                around = made + (position >= arguments)
+                part_count, part_levels = _measure(part, depth + 1, known, entered, around)
             count += part_count - 1
             if part_levels >= levels:
                 levels = part_levels + 1
-        known[id(value)] = count, levels
+        known[key] = count, levels
+        entered.pop(id(value), None)
     if depth + levels > limits.MAX_NESTING:
         raise limits.beyond("levels of nesting", limits.MAX_NESTING)
     if count > limits.MAX_VALUES:
@@ -143,10 +158,14 @@ def substitute(value: Any, replace: Callable[[Any], Any], done: dict[int, Any]) 
     if id(value) not in done:
         if kind in _DICTS:
             result: Any = kind()
+            done[id(value)] = (value, result)  # An object inside may refer back to it.
             for key, item in value.items():
                 result[substitute(key, replace, done)] = substitute(item, replace, done)
             for name, item in getattr(value, "__dict__", {}).items():
                 vars(result)[name] = substitute(item, replace, done)
+        elif kind is list:
+            done[id(value)] = (value, result := [])
+            result += [substitute(item, replace, done) for item in value]
         elif kind in _SEQUENCES:
             result = kind([substitute(item, replace, done) for item in value])
         else:
@@ -156,17 +175,24 @@ def substitute(value: Any, replace: Callable[[Any], Any], done: dict[int, Any]) 
     return done[id(value)][1]
 
 
-def keys_of(record: Record, value: Any, path: str = "") -> Iterator[str]:
+def keys_of(
+    record: Record, value: Any, path: str = "", seen: set[int] | None = None
+) -> Iterator[str]:
     """Yield the paths, like `state.3.exp_avg`, of the tensors that lie in `record`."""
+    seen = set() if seen is None else seen
     if type(value) in (StoredTensor, StoredStorage):
         if value.record is record:
             yield path
-    elif type(value) in (*_DICTS, list, tuple):
+        return
+    if type(value) not in _NESTED or id(value) in seen:
+        return
+    seen.add(id(value))
+    if type(value) in (*_DICTS, list, tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from keys_of(record, item, f"{path}.{key}" if path else str(key))
+            yield from keys_of(record, item, f"{path}.{key}" if path else str(key), seen)
     else:
         for part in _parts(value) or ():
-            yield from keys_of(record, part, path)
+            yield from keys_of(record, part, path, seen)
 
 
 # The keys that lead from the top of a state to one of its values.

@@ -34,6 +34,8 @@ from lowmem_ckpt.state.module_check import (
     has_unknown_hooks,
     walk,
 )
+from lowmem_ckpt.state.shared_memory import are_equal
+from lowmem_ckpt.streaming.plan import expanded_dims
 from lowmem_ckpt.streaming.stored import StoredTensor, is_dense
 
 REBUILD = "Build the model as it was when it was saved."
@@ -45,7 +47,6 @@ GIVE_VALUES = (
 # BatchNorm starts counting anew where a file has none.
 COUNTER = "num_batches_tracked"
 
-_COMPARED_AT_ONCE = 256 * 1024
 _NO_TENSORS = frozenset([type(None), bool, int, float, str, tuple, list, set, dict, OrderedDict])
 
 
@@ -161,8 +162,11 @@ class Fit:
             # If they are parted, the absent names must go with the source of the tie.
             present.sort(key=self._ties.__contains__)
             for name in present[1:]:
-                if not self._are_equal(self.saved[present[0]], self.saved[name]):
-                    parts.append(self._untie(weight, present[0], name))
+                # Any other tie stays, as in torch, and the load warns of it.
+                if name in self._ties and not self._are_equal(
+                    self.saved[present[0]], self.saved[name]
+                ):
+                    parts.append(self._untie(weight, name))
             if not present:
                 continue
             for name in view:
@@ -174,11 +178,8 @@ class Fit:
                 self.settled.update(weight.tensors.keys() - self.saved.keys())
         return parts
 
-    def _untie(self, weight: Weight, first: str, name: str) -> Weight:
+    def _untie(self, weight: Weight, name: str) -> Weight:
         """transformers ties some heads that were trained apart, and parts them when it loads."""
-        if name not in self._ties:
-            problem = f"{first} and {name} are one tensor in the model, but differ in the file"
-            raise self.mismatch([problem], REBUILD)
         tied = weight.tensors.pop(name)
         empty = torch.empty_like(tied, device="meta")
         return Weight({name: torch.nn.Parameter(empty, tied.requires_grad)})
@@ -186,13 +187,8 @@ class Fit:
     def _are_equal(self, one: Any, other: Any) -> bool:
         first, second = (cast(StoredTensor, as_stored_tensor(value)) for value in (one, other))
         # A wrong shape is reported as such.
-        if first.identity == second.identity or first.shape != second.shape:
-            return True
-        pairs = zip(
-            *(self._files.chunks(s, _COMPARED_AT_ONCE) for s in (first, second)), strict=True
-        )
-        return all(
-            torch.equal(a.view(torch.uint8), b.to(a.dtype).view(torch.uint8)) for a, b in pairs
+        return first.shape != second.shape or are_equal(
+            cast(TensorFile, self._files), first, second
         )
 
     def _check_names_and_shapes(self, strict: bool) -> tuple[list[str], list[str]]:
@@ -232,6 +228,7 @@ class Fit:
             and key in tensors
             and has_plain_storage(tensors[key])
             and stored.shape == tensors[key].shape
+            and not expanded_dims(tensors[key])
             for key, value in self.saved.items()
         )
 

@@ -59,18 +59,24 @@ class Content:
     loading: "weakref.ref[Loading]"
     # Set while the data is in memory, where the object may have changed it.
     value: torch.Tensor | None = None
+    # The strides that it had, where the file's format has none.
+    layout: tuple[int, ...] | None = None
+    # Whether nothing but torch's loader for optimizers has chosen the dtype.
+    has_default_dtype: bool = False
 
     @property
     def stride(self) -> tuple[int, ...]:
         """As in torch, a cast keeps the saved layout where that has no gaps."""
         stored = self.stored
+        if self.layout:
+            return self.layout
         if self.is_as_saved or dense_run(stored.shape, stored.stride) == stored.numel:
             return stored.stride
         return contiguous_stride(stored.shape)
 
     @property
     def is_as_saved(self) -> bool:
-        return self.device == _CPU and self.dtype == self.stored.dtype
+        return self.device == _CPU and self.dtype == self.stored.dtype and not self.layout
 
 
 class Handle(torch.Tensor):
@@ -116,12 +122,18 @@ def can_stream_into(tensor: torch.Tensor) -> bool:
 
 
 class Loading(TorchFunctionMode):
-    """One call of `load_state_dict`. With `lazy_casts`, casting a handle gives a handle."""
+    """One call of `load_state_dict`. With `lazy_casts`, casting a handle gives a handle.
 
-    def __init__(self, file: TensorFile, lazy_casts: bool = False) -> None:
+    With `keeps_dtypes`, torch's loader for optimizers casts no state. Any other loader still can.
+    """
+
+    def __init__(
+        self, file: TensorFile, lazy_casts: bool = False, keeps_dtypes: bool = False
+    ) -> None:
         super().__init__()
         self.file = file
         self._lazy_casts = lazy_casts
+        self._keeps_dtypes = keeps_dtypes
         self._copies: list[Copy] = []
         self._contents: dict[object, Content] = {}
         self._handles: dict[Content, list[weakref.ref[Handle]]] = {}
@@ -131,11 +143,13 @@ class Loading(TorchFunctionMode):
         self._last_read: list[tuple[Content, object]] = []
         self._failure: Exception | None = None
 
-    def handle(self, stored: StoredTensor) -> Handle:
+    def handle(self, stored: StoredTensor, layout: tuple[int, ...] | None = None) -> Handle:
         # Tied weights are one tensor: what a hook writes to one of them shows in the other.
         key = (stored.record, stored.offset, stored.shape, stored.stride, stored.dtype)
         if key not in self._contents:
-            self._contents[key] = Content(stored, stored.dtype, _CPU, weakref.ref(self))
+            self._contents[key] = Content(
+                stored, stored.dtype, _CPU, weakref.ref(self), None, layout
+            )
         return self._new_handle(self._contents[key])
 
     def run(self, load: Callable[[], object], undo: Callable[[], object] = lambda: None) -> None:
@@ -188,9 +202,14 @@ class Loading(TorchFunctionMode):
             return args[0]
         if func in _ALIASING:
             return func(*args, **kwargs) if handle is None else self._new_handle(handle.content)
-        if handle is not None and (func in _CLONING or (self._lazy_casts and func in _CASTING)):
+        is_cast = self._lazy_casts and func in _CASTING
+        is_default = is_cast and torch_private.is_optimizers_default_cast(sys._getframe().f_back)
+        if is_default and self._keeps_dtypes and "dtype" in kwargs:
+            kwargs = {**kwargs, "dtype": args[0].dtype}
+        if handle is not None and (is_cast or func in _CLONING):
             derived = self._derive(handle, func, args[1:], kwargs)
             if derived is not None:
+                derived.content.has_default_dtype = is_default
                 return derived
         self.flush()
         self._drop_unused_values()
@@ -267,7 +286,9 @@ class Loading(TorchFunctionMode):
         is_recast = content.dtype not in (dtype, content.stored.dtype)
         if content.value is not None or is_recast:
             return None
-        return self._new_handle(Content(content.stored, dtype, device, content.loading))
+        return self._new_handle(
+            Content(content.stored, dtype, device, content.loading, None, content.layout)
+        )
 
     def _drop_unused_values(self) -> None:
         """Forget what was only looked at, or a hook that reads each tensor would hold them all."""

@@ -13,7 +13,10 @@ from torch.nn.parameter import is_lazy
 
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.formats.tensor_file import TensorFile
+from lowmem_ckpt.state import quantized
 from lowmem_ckpt.state.mismatch import describe_tensor
+from lowmem_ckpt.state.shared_memory import fits_expanded, is_expanded
+from lowmem_ckpt.streaming.stored import StoredTensor
 from lowmem_ckpt.torch_private import FSDP_HOOK_SOURCES, post_hooks
 
 EXTRA_STATE = "_extra_state"
@@ -64,7 +67,17 @@ def find_problems(
 ) -> list[Problem]:
     """With `ignore_hooks`, also report what a user's hook may yet put right."""
     check = _Check(file, torch_private.get_metadata(saved) or {}, ignore_hooks)
-    return list(check.problems(module, "", dict(saved), names_matter=True))
+    layers = list(quantized.layers(module, saved))
+    if problems := quantization_problems(layers):
+        return problems
+    rest = dict(saved)
+    for key in [key for layer in layers for key in layer.keys_in_file]:
+        del rest[key]
+    return list(check.problems(module, "", rest, names_matter=True))
+
+
+def quantization_problems(layers: list[quantized.Layer]) -> list[Problem]:
+    return [Problem(f"{layer.prefix}weight", text) for layer in layers if (text := layer.problem())]
 
 
 def has_unknown_hooks(module: torch.nn.Module) -> bool:
@@ -177,6 +190,11 @@ class _Check:
             return f"is {list(saved.shape)} in the file and {list(live.shape)} in the model"
         if _kind(saved) != _kind(live):
             return f"is {_kind(saved)} in the file and {_kind(live)} in the model"
+        is_stored = type(saved) is StoredTensor and saved.shape == live.shape
+        if is_stored and is_expanded(live) and not fits_expanded(self._file, saved, live):
+            return (
+                "is expanded in the model, and cannot hold the file's values, which do not repeat"
+            )
         return None
 
 

@@ -11,7 +11,7 @@ import torch
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import Call, as_stored_tensor, has_text_keys, substitute
-from lowmem_ckpt.state import frozen
+from lowmem_ckpt.state import frozen, quantized, shared_memory
 from lowmem_ckpt.state.handles import Loading, can_stream_into
 from lowmem_ckpt.state.keys import fit_wrappers, fitting_after_hooks, match_keys
 from lowmem_ckpt.state.mismatch import REBUILD, as_mismatch, is_torch_complaint, mismatch
@@ -24,10 +24,12 @@ from lowmem_ckpt.state.module_check import (
     has_unknown_hooks,
     load_strictly,
     only_copies,
+    quantization_problems,
     walk,
 )
 from lowmem_ckpt.state.sharded import reshard
-from lowmem_ckpt.streaming.plan import Copy
+from lowmem_ckpt.streaming.plan import expanded_dims
+from lowmem_ckpt.streaming.stored import StoredTensor
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +37,10 @@ logger = logging.getLogger(__name__)
 def check_module(file: TensorFile, module: torch.nn.Module, name: str) -> None:
     """Raise if the file cannot fit. Nothing changes."""
     if has_own_loader(module, torch.nn.Module):
-        return
-    if problems := problems_of(file, module, name):
+        problems = quantization_problems(list(quantized.layers(module, file.index)))
+    else:
+        problems = problems_of(file, module, name)
+    if problems:
         raise mismatch(file.path, name, problems)
 
 
@@ -63,14 +67,14 @@ def fill_module(
     This needs the buffer size, and whatever is no dense tensor, on the host.
     """
     try:
-        return _stream_into(file, module, strict)
+        return _stream_into(file, module, name, strict)
     except RuntimeError as error:
         if not is_torch_complaint(error):
             raise
         raise as_mismatch(file.path, name, error, advice) from None
 
 
-def _stream_into(file: TensorFile, module: torch.nn.Module, strict: bool) -> Any:
+def _stream_into(file: TensorFile, module: torch.nn.Module, name: str, strict: bool) -> Any:
     reshard(module)
     saved = file.index
     copies = _plain_copies(saved, module)
@@ -79,8 +83,17 @@ def _stream_into(file: TensorFile, module: torch.nn.Module, strict: bool) -> Any
         saved = fit_wrappers(saved, module, hooked) if _is_state_dict(saved) else saved
         copies = None if hooked else _plain_copies(saved, module)
     if copies is not None:
-        file.fill(copies)
+        if shared_memory.may_have_ties(copies[1]):
+            shared_memory.warn_of_untied(file, saved, live_tensors(module))
+        file.fill(zip(*copies, strict=True))
         return [], []
+    layers = list(quantized.layers(module, saved))
+    if problems := quantization_problems(layers):
+        raise mismatch(file.path, name, problems)
+    if isinstance(saved, dict):
+        shared_memory.warn_of_untied(file, saved, live_tensors(module))
+    for key in [key for layer in layers for key in layer.keys_in_file]:
+        del saved[key]  # It is a copy of the index by now.
     loading = Loading(file)
     results = []
 
@@ -91,10 +104,14 @@ def _stream_into(file: TensorFile, module: torch.nn.Module, strict: bool) -> Any
             results.append(load_strictly(module, state_dict, strict))
 
     loading.run(load, lambda: torch_private.drop_own_module_hooks(module))
+    for layer in layers:
+        layer.load_scales(file)
     return results[0]
 
 
-def _plain_copies(saved: Any, root: torch.nn.Module) -> Iterator[Copy] | None:
+def _plain_copies(
+    saved: Any, root: torch.nn.Module
+) -> tuple[list[StoredTensor], list[torch.Tensor]] | None:
     """Pair the tensors up, if that is all that `load_state_dict` would do.
 
     It filters all keys for each child, which with a thousand layers takes longer than the read.
@@ -118,9 +135,11 @@ def _plain_copies(saved: Any, root: torch.nn.Module) -> Iterator[Copy] | None:
             stored = as_stored_tensor(value)
             if not (stored and can_stream_into(target) and target.shape == stored.shape):
                 return None
+            if expanded_dims(target):  # Its values have to be checked.
+                return None
             sources.append(stored)
             targets.append(target)
-    return None if unused else zip(sources, targets, strict=True)
+    return None if unused else (sources, targets)
 
 
 def live_tensors(root: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -215,11 +234,5 @@ def tied_to_saved(file: TensorFile, module: torch.nn.Module) -> dict[str, torch.
     if not isinstance(index, dict) or all(key in index for key, _ in live_tensors(module)):
         return {}
     live = dict(live_tensors(module))
-    tied = match_keys(index, live, tensor_of=lambda key: _identity(live[key])).tied
+    tied = match_keys(index, live, tensor_of=lambda key: shared_memory.identity(live[key])).tied
     return {key: live[key] for key in tied}
-
-
-def _identity(tensor: torch.Tensor) -> object:
-    if torch.nn.parameter.is_lazy(tensor) or not (can_stream_into(tensor) and tensor.data_ptr()):
-        return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

@@ -16,8 +16,9 @@ from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.state.handles import can_stream_into
 from lowmem_ckpt.state.keys import without_wrappers
 from lowmem_ckpt.state.mismatch import describe_tensor
+from lowmem_ckpt.state.optimizer_notes import dtypes_of, notes_of, parameters_of, places_of
 from lowmem_ckpt.streaming.memory import HUGE_PAGE, allocate
-from lowmem_ckpt.streaming.stored import StoredTensor, contiguous_stride, is_dense
+from lowmem_ckpt.streaming.stored import StoredTensor, contiguous_stride, dense_run, is_dense
 
 # What `step()` needs in a parameter's state, unless that is empty.
 _REQUIRED = {
@@ -53,8 +54,8 @@ _LIKE_ALL_PARAMETERS = {"d", "prev_flat_grad", "old_dirs", "old_stps"}
 
 CPU = torch.device("cpu")
 ORDINARY = (torch.Tensor, torch.nn.Parameter)
-# The tensor that the state belongs to, and the shape, dtype and device of the state.
-Wanted = tuple[Any, tuple[int, ...], torch.dtype, torch.device]
+# The strides, shape, dtype and device of a tensor of the state.
+Wanted = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]
 
 _PAGE = 4096
 _ALIGNMENT = 64  # That of torch's own allocator.
@@ -68,6 +69,12 @@ def torch_name(optimizer: torch.optim.Optimizer) -> str | None:
         if kind.__name__ in _REQUIRED and kind is getattr(torch.optim, kind.__name__, None):
             return kind.__name__
     return None
+
+
+def has_torchs_step(optimizer: torch.optim.Optimizer) -> bool:
+    """A subclass with a `step` of its own may keep any state."""
+    home = getattr(type(optimizer).step, "__module__", "")
+    return home.startswith("torch.optim") and torch_name(optimizer) is not None
 
 
 def is_state_dict(index: Any) -> bool:
@@ -131,9 +138,7 @@ class StateCheck:
         self._file = file
         self._optimizer = optimizer
         self._live_state = live_state
-        # A subclass with a `step` of its own may keep any state.
-        has_torchs_step = getattr(type(optimizer).step, "__module__", "").startswith("torch.optim")
-        self._name = torch_name(optimizer) if has_torchs_step else None
+        self._name = torch_name(optimizer) if has_torchs_step(optimizer) else None
         self.knows_optimizer = self._name is not None
 
     def problems(
@@ -215,33 +220,88 @@ def uncast_device(key: object, device: torch.device, is_capturable: object) -> t
     return CPU if key == "mu_product" and not is_capturable else device
 
 
+class Forms:
+    """Which dtypes and strides the state gets.
+
+    torch's optimizers make state like its parameter, and their fused kernels need it so. What
+    another has made is restored as it was, since the rounding of a product depends on both.
+    """
+
+    def __init__(self, file: TensorFile, optimizer: torch.optim.Optimizer) -> None:
+        notes, is_torchs = notes_of(file.index), has_torchs_step(optimizer)
+        # Unless the parameters have been cast since, the saved dtypes are the optimizer's choice.
+        self.keeps_dtypes = bool(notes.dtypes and not is_torchs) and notes.dtypes == dtypes_of(
+            optimizer
+        )
+        is_fused = any(group.get("fused") for group in getattr(optimizer, "param_groups", ()))
+        has_strides = file.format == "torch" or bool(notes.dtypes)
+        self.keeps_strides = has_strides and not (is_torchs or is_fused)
+        # The strides that the format has lost.
+        self.layouts: dict[StoredTensor, tuple[int, ...]] = {}
+        if notes.strides and file.format != "torch":
+            for place, stored in places_of(StoredTensor, file.index):
+                if len(stride := notes.strides.get(repr(place), ())) == len(stored.shape) > 0:
+                    self.layouts[stored] = _without_gaps(stored.shape, stride)
+
+    def stride(self, owner: Any, stored: StoredTensor) -> tuple[int, ...]:
+        if not (shape := stored.shape):
+            return ()
+        if self.keeps_strides:
+            return self.layouts.get(stored) or _without_gaps(shape, stored.stride)
+        is_alike = _address(owner) and owner.shape == shape
+        return owner.stride() if is_alike else contiguous_stride(shape)
+
+
+def _without_gaps(shape: tuple[int, ...], stride: tuple[int, ...]) -> tuple[int, ...]:
+    """The dimensions keep their order in memory."""
+    if dense_run(shape, stride) == math.prod(shape):
+        return stride
+    order = sorted(range(len(shape)), key=lambda dim: -stride[dim])
+    steps = contiguous_stride([shape[dim] for dim in order])
+    return tuple(steps[order.index(dim)] for dim in range(len(shape)))
+
+
 class Reuse:
     """Hands out each live tensor once."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(self, optimizers: Sequence[torch.optim.Optimizer], forms: Forms) -> None:
+        self._optimizers = optimizers
+        self._forms = forms
         self._taken: set[object] = set()
 
     def take(
-        self, live: Any, stored: StoredTensor, dtype: torch.dtype, device: torch.device
-    ) -> bool:
-        """Whether `live` can be overwritten, where torch would make a tensor of this kind."""
+        self,
+        live: Any,
+        stored: StoredTensor,
+        dtype: torch.dtype,
+        device: torch.device,
+        is_default: bool = True,
+    ) -> torch.Tensor | None:
+        """Return the tensor to overwrite, if `live` can stand for one of this kind.
+
+        `is_default` says that `dtype` is only torch's guess, and no loader's choice.
+        """
         address = _address(live)
+        may_differ = is_default and not self._forms.keeps_dtypes
         if not (
             address
             and live.shape == stored.shape
             and live.device == device
-            and (live.dtype is dtype or _can_hold(live.dtype, stored.dtype))
+            and (live.dtype is dtype or (may_differ and _can_hold(live.dtype, stored.dtype)))
         ):
-            return False
+            return None
         if not self._taken:
             # State may alias a parameter, a gradient or other state, which must not change with it.
-            groups = self._optimizer.param_groups
-            self._taken = {_address(t) for g in groups for p in g["params"] for t in (p, p.grad)}
+            parameters = [p for optimizer in self._optimizers for p in parameters_of(optimizer)]
+            self._taken = {_address(t) for p in parameters for t in (p, p.grad)}
         if address in self._taken:
-            return False
+            return None
         self._taken.add(address)
-        return True
+        if self._forms.keeps_strides and type(live) in ORDINARY:
+            stride = self._forms.stride(None, stored)
+            if live.stride() != stride:
+                return live.detach().as_strided(stored.shape, stride)
+        return live
 
 
 def _can_hold(live: torch.dtype, saved: torch.dtype) -> bool:
@@ -263,7 +323,7 @@ def _address(value: Any) -> object:
 
 
 def new_tensors(wanted: Sequence[Wanted]) -> list[torch.Tensor]:
-    """Make state that is about to be filled, laid out like its parameter for fused kernels.
+    """Make state that is about to be filled.
 
     On the CPU, tensors of a few pages share huge ones: faulting small pages in would take longer
     than the rest of the load. Each still has a storage of its own.
@@ -275,11 +335,11 @@ def new_tensors(wanted: Sequence[Wanted]) -> list[torch.Tensor]:
     def carve() -> None:
         memory = allocate((end,), (1,), torch.uint8, CPU).numpy().data
         for number, start in slab:
-            owner, shape, dtype, _ = wanted[number]
+            stride, shape, dtype, _ = wanted[number]
             flat = torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=start)
-            made[number] = flat.as_strided_(shape, _stride(owner, shape))
+            made[number] = flat.as_strided_(shape, stride)
 
-    for number, (owner, shape, dtype, device) in enumerate(wanted):
+    for number, (stride, shape, dtype, device) in enumerate(wanted):
         nbytes = math.prod(shape) * dtype.itemsize
         if _PAGE <= nbytes < HUGE_PAGE and device == CPU:
             slab.append((number, end))
@@ -288,17 +348,11 @@ def new_tensors(wanted: Sequence[Wanted]) -> list[torch.Tensor]:
                 carve()
                 slab, end = [], 0
         else:
-            made[number] = allocate(shape, _stride(owner, shape), dtype, device)
+            made[number] = allocate(shape, stride, dtype, device)
     if end >= HUGE_PAGE:
         carve()
     else:
         for number, _ in slab:
-            owner, shape, dtype, device = wanted[number]
-            made[number] = allocate(shape, _stride(owner, shape), dtype, device)
+            stride, shape, dtype, device = wanted[number]
+            made[number] = allocate(shape, stride, dtype, device)
     return made
-
-
-def _stride(owner: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if not shape:
-        return ()
-    return owner.stride() if _address(owner) and owner.shape == shape else contiguous_stride(shape)

@@ -5,7 +5,7 @@ import copy
 import functools
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from lowmem_ckpt.state.module_check import has_own_loader, load_strictly
 from lowmem_ckpt.state.optimizer_state import (
     CPU,
     ORDINARY,
+    Forms,
     Reuse,
     Wanted,
     new_tensors,
@@ -33,6 +34,7 @@ from lowmem_ckpt.streaming.plan import Copy
 from lowmem_ckpt.streaming.stored import StoredTensor
 
 _VALUES = frozenset([StoredTensor, int, float, bool, type(None)])
+_NO_STATE: Mapping[Any, Any] = {}
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +117,8 @@ def _reuse_live_state(
     Whatever is not reused leaves the optimizer here, before anything is allocated.
     """
     entries = optimizer_state.without_blanks(file.index["state"], optimizer)
-    reuse, uncast = Reuse(optimizer), uncast_keys(optimizer)
+    forms = Forms(file, optimizer)
+    reuse, uncast = Reuse([optimizer], forms), uncast_keys(optimizer)
     state: dict[torch.Tensor, Any] = {}
     copies: list[Copy] = []
     places: list[tuple[Any, Any]] = []
@@ -130,7 +133,8 @@ def _reuse_live_state(
             entry = state[parameter] = entries[number].copy()
             old = optimizer.state.get(parameter)
             old = old if isinstance(old, dict) else {}
-            cast = parameter.dtype if parameter.is_floating_point() else None
+            is_cast = parameter.is_floating_point() and not forms.keeps_dtypes
+            cast = parameter.dtype if is_cast else None
             home, reused = parameter.device, 0
             for key, stored in entry.items():
                 if type(stored) is not StoredTensor:
@@ -143,13 +147,14 @@ def _reuse_live_state(
                     dtype, device = stored.dtype, uncast_device(key, home, is_capturable)
                 else:
                     dtype, device = cast or stored.dtype, home
-                if key in old and reuse.take(live := old[key], stored, dtype, device):
+                live = reuse.take(old[key], stored, dtype, device) if key in old else None
+                if live is not None:
                     entry[key] = live
                     copies.append((stored, live))
                     reused += 1
                 else:
                     places.append((entry, key))
-                    wanted.append((parameter, stored.shape, dtype, device))
+                    wanted.append((forms.stride(parameter, stored), stored.shape, dtype, device))
             if reused == len(old):
                 intact.add(id(parameter))
     for owner in [owner for owner in optimizer.state if id(owner) not in intact]:
@@ -238,14 +243,18 @@ class _Restore:
     def __init__(
         self, file: TensorFile, optimizer: torch.optim.Optimizer, name: str, is_checked: bool
     ) -> None:
-        self.loading = Loading(file, lazy_casts=True)
+        self._forms = Forms(file, optimizer)
+        self.loading = Loading(file, lazy_casts=True, keeps_dtypes=self._forms.keeps_dtypes)
         self._file = file
         self._optimizer = optimizer
         self._name = name
         self._is_checked = is_checked
         self._optimizers = with_inner(optimizer)
-        self._old_state = copy_of(getattr(optimizer, "state", {}))
+        self._old_states = self._copy_states()
         self.undo = Undo(self._optimizers)
+
+    def _copy_states(self) -> list[dict[Any, Any]]:
+        return [copy_of(_state_of(optimizer)) for optimizer in self._optimizers]
 
     def load(self) -> None:
         optimizer = self._optimizer
@@ -265,7 +274,7 @@ class _Restore:
     def _with_handles(self) -> Any:
         def replace(node: Any) -> Any:
             if stored := as_stored_tensor(node):
-                return self.loading.handle(stored)
+                return self.loading.handle(stored, self._forms.layouts.get(stored))
             if type(node) is Call and node.function is not torch.device:
                 path = self._file.path
                 logger.info("A value in %s cannot be streamed, so it is loaded onto the CPU.", path)
@@ -287,7 +296,7 @@ class _Restore:
             self._settle()
         elif not any(self._problems()):  # The rest of the override may put them right.
             self._settle()
-            self._old_state = copy_of(optimizer.state)
+            self._old_states = self._copy_states()
 
     def _settle(self) -> None:
         """Put real tensors in place of the handles in the optimizer's state, and fill them."""
@@ -297,8 +306,8 @@ class _Restore:
             slots = list(self._slots())
             targets = self._reusable_tensors(slots)
             # Whatever is not reused goes before anything is allocated.
-            self._old_state.clear()
-            in_use = [*targets.values(), *tensors_in(getattr(self._optimizer, "state", {}))]
+            self._old_states = [{} for _ in self._optimizers]
+            in_use = [*targets.values(), *tensors_in(list(map(_state_of, self._optimizers)))]
             self.undo.keep_only(set(map(id, in_use)))
             del in_use
             copies = []
@@ -306,7 +315,7 @@ class _Restore:
                 content = slot.content
                 if content not in targets:
                     usable = None if _lacks_sharding(slot) else content.value
-                    targets[content] = _new_tensor(slot) if usable is None else usable
+                    targets[content] = _new_tensor(slot, self._forms) if usable is None else usable
                 target = slot.container[slot.key] = targets[content]
                 if content.value is None:
                     copies.append((content.stored, target))
@@ -317,39 +326,29 @@ class _Restore:
 
     def _problems(self) -> Iterator[str]:
         optimizer = self._optimizer
-        check = optimizer_state.StateCheck(self._file, optimizer, self._old_state)
-        members = [(p, group) for group in optimizer.param_groups for p in group["params"]]
+        check = optimizer_state.StateCheck(self._file, optimizer, self._old_states[0])
+        groups = getattr(optimizer, "param_groups", ())
+        members = [(p, group) for group in groups for p in group["params"]]
         for number, (parameter, group) in enumerate(members):
-            state = getattr(optimizer, "state", {}).get(parameter, {})
+            state = _state_of(optimizer).get(parameter, {})
             yield from check.problems(number, parameter, state, group)
 
     def _slots(self) -> Iterator["Slot"]:
-        optimizer = self._optimizer
-        uncast = uncast_keys(optimizer)
-        capturable = {
-            p
-            for group in optimizer.param_groups
-            if group.get("capturable")
-            for p in group["params"]
-        }
-        for owner, state in getattr(optimizer, "state", {}).items():
-            for slot in _find_handles(state, self._old_state.get(owner), owner):
-                content = slot.content
-                if slot.key in uncast and content.value is None:
-                    content.dtype = content.stored.dtype
-                    content.device = uncast_device(slot.key, content.device, owner in capturable)
-                yield slot
+        # A wrapper's state may be that of the optimizer inside it, which knows more about it.
+        pairs = zip(self._optimizers, self._old_states, strict=True)
+        for optimizer, old_state in {id(_state_of(o)): (o, old) for o, old in pairs}.values():
+            yield from _slots_of(optimizer, old_state)
 
     def _reusable_tensors(self, slots: list["Slot"]) -> dict[Content, torch.Tensor]:
         """Choose the live tensors to overwrite."""
-        reuse = Reuse(self._optimizer)
+        reuse = Reuse(self._optimizers, self._forms)
         targets = {}
         for slot in slots:
             content, live, slot.live = slot.content, slot.live, None
-            if content not in targets and reuse.take(
-                live, content.stored, content.dtype, content.device
-            ):
-                targets[content] = live
+            if content not in targets:
+                kind = content.dtype, content.device, content.has_default_dtype
+                if (target := reuse.take(live, content.stored, *kind)) is not None:
+                    targets[content] = target
         return targets
 
 
@@ -364,6 +363,24 @@ class Slot:
         self.content: Content = container[key].content
         self.live = live
         self.owner = owner
+
+
+def _state_of(optimizer: torch.optim.Optimizer) -> Mapping[Any, Any]:
+    """A wrapper may have none."""
+    state = getattr(optimizer, "state", None)
+    return state if isinstance(state, Mapping) else _NO_STATE
+
+
+def _slots_of(optimizer: torch.optim.Optimizer, old_state: Mapping[Any, Any]) -> Iterator[Slot]:
+    uncast, groups = uncast_keys(optimizer), getattr(optimizer, "param_groups", ())
+    capturable = {p for group in groups if group.get("capturable") for p in group["params"]}
+    for owner, state in _state_of(optimizer).items():
+        for slot in _find_handles(state, old_state.get(owner), owner):
+            content = slot.content
+            if slot.key in uncast and content.value is None:
+                content.dtype = content.stored.dtype
+                content.device = uncast_device(slot.key, content.device, owner in capturable)
+            yield slot
 
 
 def _find_handles(container: Any, old: Any, owner: Any) -> Iterator[Slot]:
@@ -392,8 +409,8 @@ def _lacks_sharding(slot: Slot) -> bool:
     return stored.shape == slot.owner.shape or not was_plain
 
 
-def _new_tensor(slot: Slot) -> torch.Tensor:
-    shape = slot.content.stored.shape
+def _new_tensor(slot: Slot, forms: Forms) -> torch.Tensor:
+    shape, stride = slot.content.stored.shape, forms.stride(slot.owner, slot.content.stored)
     if _lacks_sharding(slot):
         return new_state(slot.owner, shape, slot.content.dtype)
-    return new_tensors([(slot.owner, shape, slot.content.dtype, slot.content.device)])[0]
+    return new_tensors([(stride, shape, slot.content.dtype, slot.content.device)])[0]

@@ -6,7 +6,7 @@ are checked are the bytes that are used, however many tensors are views of it.
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 import numpy as np
@@ -197,6 +197,22 @@ def _inside(
         rows = max(1, whole)
         yield from _inside(values, start, stride, target.narrow(dim, row, rows))
         row += rows
+
+
+def expanded_dims(tensor: torch.Tensor) -> list[int]:
+    """List the dimensions along which all elements are one in memory."""
+    if tensor.is_contiguous():
+        return []
+    return [dim for dim, step in enumerate(tensor.stride()) if not step and tensor.shape[dim] > 1]
+
+
+def without_repeats(copy: Copy) -> Copy:
+    """torch refuses to write to an expanded tensor, so fill what it was expanded from."""
+    stored, target = copy
+    if not (dims := expanded_dims(target)):
+        return copy
+    shape = tuple(1 if dim in dims else size for dim, size in enumerate(stored.shape))
+    return replace(stored, shape=shape), target.detach()[tuple(map(slice, shape))]
 
 
 def in_waves(copies: Iterable[Copy]) -> list[list[Copy]]:
