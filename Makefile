@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark soak mirror-soak interrupt-sweep gpu-wheels gpu-check
+.PHONY: demo test lint benchmark soak mirror-soak interrupt-sweep optimizer-sweep gpu-wheels gpu-check
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python recipes/demo/run.py $(ARGS)
@@ -30,6 +30,15 @@ mirror-soak: $(VENV)/.installed-demo
 
 interrupt-sweep: $(VENV)/.installed-test
 	$(BIN)/python -m tests.interrupts --new $(ARGS)
+
+# These two are large, and transformers would import them, so they stay out of $(VENV).
+SWEEP_SITE := build/sweep-site
+
+optimizer-sweep: $(VENV)/.installed-test
+	@test -d $(SWEEP_SITE) || \
+		$(BIN)/python -m pip install --quiet --no-deps --target $(SWEEP_SITE) bitsandbytes torchao
+	PYTHONPATH=$(SWEEP_SITE) $(BIN)/python -m pytest --quiet tests/state/test_quantized.py
+	PYTHONPATH=$(SWEEP_SITE) $(BIN)/python -m tests.state.optimizer_sweep $(ARGS)
 
 # For a machine that has torch, a GPU and no network. See docs/gpu-check.md.
 WHEELS ?= .wheels

@@ -178,3 +178,27 @@ def test_a_post_hook_is_dropped_without_its_handle():
 def test_torchs_own_loaders_do_not_count_as_patched():
     assert not torch_private.is_patched(torch.optim.Optimizer.load_state_dict)
     assert not torch_private.has_patched_module_loading()
+
+
+def test_parameter_names():
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Sequential(nn.Linear(2, 2)))
+    names = torch_private.parameter_names(model, "m/")
+    assert [names[id(p)] for p in model.parameters()] == [f"m/{k}" for k in model.state_dict()]
+
+
+def test_the_default_cast_of_optimizers_is_told_from_others():
+    seen = []
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.to:
+                seen.append(torch_private.is_optimizers_default_cast(sys._getframe().f_back))
+                assert "dtype" in kwargs
+            return func(*args, **(kwargs or {}))
+
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    state_dict = {**optimizer.state_dict(), "state": {0: {"momentum_buffer": torch.ones(1)}}}
+    with Spy():
+        optimizer.load_state_dict(state_dict)
+        torch.ones(1).to(dtype=torch.float64)
+    assert seen == [True, False]

@@ -21,7 +21,7 @@ from lowmem_ckpt.models.weights import (
     has_plain_storage,
     named_tensors,
 )
-from lowmem_ckpt.state import frozen
+from lowmem_ckpt.state import frozen, quantized
 from lowmem_ckpt.state.keys import advice_on_keys, fit_wrappers, match_keys
 from lowmem_ckpt.state.mismatch import mismatch
 from lowmem_ckpt.state.module_check import (
@@ -32,6 +32,7 @@ from lowmem_ckpt.state.module_check import (
     find_problems,
     has_own_loader,
     has_unknown_hooks,
+    quantization_problems,
     walk,
 )
 from lowmem_ckpt.state.shared_memory import are_equal
@@ -192,6 +193,8 @@ class Fit:
         )
 
     def _check_names_and_shapes(self, strict: bool) -> tuple[list[str], list[str]]:
+        if unfit := quantization_problems(list(quantized.layers(self._model, self.saved))):
+            raise self.mismatch(unfit, REBUILD)
         if has_own_loader(self._model, torch.nn.Module) or self._is_exact_match():
             return [], []
         problems = find_problems(cast(TensorFile, self._files), self._model, self.saved)

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -114,10 +114,12 @@ def listed_in(
         return
     own = _order(optimizer)
     sharing = [o for o in with_inner(optimizer) if _ids(_order(o)) == _ids(own)]
-    places = _places_of_groups(order, own)
-    back = sorted(range(len(places)), key=places.__getitem__)
-    with cleanup.always(functools.partial(_arrange, sharing, own, back)):
-        _arrange(sharing, order, places)
+    regrouped = [own[place] for place in _places_of_groups(order, own)]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(cleanup.always(functools.partial(_sort_groups, sharing, own)))
+        _sort_groups(sharing, regrouped)
+        stack.enter_context(cleanup.always(functools.partial(_fill_groups, sharing, regrouped)))
+        _fill_groups(sharing, order)
         # LBFGS keeps vectors over all parameters. A wrapper may make its groups anew on demand.
         if _ids(_order(optimizer)) != _ids(order) or "LBFGS" in map(torch_name, sharing):
             problem = (
@@ -149,19 +151,23 @@ def _places_of_groups(order: Order, live: Order) -> list[int]:
     return places
 
 
-def _arrange(optimizers: Sequence[torch.optim.Optimizer], order: Order, places: list[int]) -> None:
-    """The lists are changed in place, since wrappers share them. A second call does nothing."""
+def _sort_groups(optimizers: Sequence[torch.optim.Optimizer], order: Order) -> None:
+    """The groups have these members already. Lists are changed in place, as wrappers share them."""
     for optimizer in optimizers:
-        groups = optimizer.param_groups
-        if _ids(_order(optimizer)) == _ids(order):
-            continue
-        labels = {
-            id(parameter): label
-            for group in groups
-            for parameter, label in zip(group["params"], group.get("param_names", ()), strict=False)
-        }
-        groups[:] = [groups[place] for place in places]
-        for group, parameters in zip(groups, order, strict=True):
-            group["params"][:] = parameters
-            if labels:
-                group["param_names"] = [labels[id(parameter)] for parameter in parameters]
+        by_members = defaultdict(list)
+        for group in optimizer.param_groups:
+            by_members[tuple(map(id, group["params"]))].append(group)
+        optimizer.param_groups[:] = [by_members[tuple(ids)].pop(0) for ids in _ids(order)]
+
+
+def _fill_groups(optimizers: Sequence[torch.optim.Optimizer], order: Order) -> None:
+    groups = [pair for o in optimizers for pair in zip(o.param_groups, order, strict=True)]
+    labels = {
+        id(parameter): label
+        for group, _ in reversed(groups)
+        for parameter, label in zip(group["params"], group.get("param_names", ()), strict=False)
+    }
+    for group, parameters in groups:
+        group["params"][:] = parameters
+        if "param_names" in group:
+            group["param_names"] = [labels.get(id(parameter), "") for parameter in parameters]

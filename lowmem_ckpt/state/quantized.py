@@ -33,7 +33,7 @@ class Layer(NamedTuple):
                 "it is moved to its device"
             )
         if not self.saved:
-            return "is quantized in the model but not in the file, which has to be loaded first"
+            return "is quantized in the model but not in the file (load floats before quantizing)"
         saved = {key: as_stored_tensor(value) for key, value in self.saved.items()}
         if saved.keys() != self.live.keys() or not all(
             stored and (key.startswith(_SETTINGS) or stored.shape == self.live[key].shape)

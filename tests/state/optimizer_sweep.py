@@ -154,14 +154,14 @@ def compare(build, folder, dtype, width=8, is_reversed=False, **options):
                 return f"{WRONG}: {what} gives {cause}"
         return SAME if own != uninterrupted else EXACT if plain == own else BETTER
 
-    # As a user would, when the first load names them.
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(saved.paramfiles["optimizer"])
-    with torch.serialization.safe_globals([(_resolve(name), name) for name in names]):
+    with allowing_classes_of(saved.paramfiles["optimizer"]):
         return [verdict(False), verdict(True)]
 
 
-def _resolve(name):
-    return pkgutil.resolve_name(name.replace("__builtin__", "builtins"))
+def allowing_classes_of(path):
+    """As a user would, when the first load names them."""
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    return torch.serialization.safe_globals([(pkgutil.resolve_name(n), n) for n in names])
 
 
 def main():
