@@ -23,6 +23,7 @@ from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
 from torch import nn
 
 import lowmem_ckpt
+from lowmem_ckpt.errors import UnwritableError
 from tests.support import bits
 
 EXACT = "exact, as in SpeechBrain"
@@ -75,17 +76,23 @@ def optimizers(library):
 
 
 class Run:
-    def __init__(self, build, dtype, width, seed=0, is_reversed=False):
+    def __init__(self, build, dtype, width, seed=0, is_swapped=False):
         torch.manual_seed(seed)
         sizes = itertools.pairwise([6, width, width, width, 3])
         self.model = nn.Sequential(*(nn.Sequential(nn.Linear(*s), nn.Tanh()) for s in sizes))
         parameters = list(self.model.to(dtype).parameters())
-        if is_reversed:
+        if is_swapped:
             parameters[2:6] = parameters[4:6] + parameters[2:4]
         # Some optimizers draw a seed, or copy the weights, when they are made.
         self.optimizer = build(self.model, parameters)
         self.recoverables = {"model": self.model, "optimizer": self.optimizer}
         self._dtype = dtype
+
+    def unswap(self):
+        """Some optimizers sum, or draw numbers, in the order of their parameters."""
+        places = {parameter: place for place, parameter in enumerate(self.model.parameters())}
+        for group in getattr(self.optimizer, "param_groups", ()):
+            group["params"].sort(key=places.get)
 
     def train(self, steps):
         """Return the bits of the weights."""
@@ -107,7 +114,7 @@ class Run:
         return loss
 
 
-def compare(build, folder, dtype, width=8, is_reversed=False, **options):
+def compare(build, folder, dtype, width=8, is_swapped=False, **options):
     """Return the verdicts for a fresh and for a live optimizer."""
     before, after = range(3), range(3, 7)
     plain_folder, own_folder = Path(folder, "plain"), Path(folder, "own")
@@ -119,11 +126,13 @@ def compare(build, folder, dtype, width=8, is_reversed=False, **options):
     except Exception:
         return [UNTRAINABLE] * 2
 
-    def resumed(checkpointer, source, is_live, is_reversed=False):
+    def resumed(checkpointer, source, is_live, is_swapped=False):
         try:
-            run = Run(build, dtype, width, is_reversed=is_reversed)
+            run = Run(build, dtype, width, is_swapped=is_swapped)
             run.train(range(10, 12) if is_live else ())
             assert checkpointer(source, run.recoverables).recover_if_possible()
+            if is_swapped:
+                run.unswap()
             return run.train(after)
         except Exception as error:
             return error
@@ -132,21 +141,23 @@ def compare(build, folder, dtype, width=8, is_reversed=False, **options):
     run.train(before)
     try:
         lowmem_ckpt.Checkpointer(own_folder, run.recoverables, **options).save_checkpoint()
-    except lowmem_ckpt.CheckpointError as error:
-        if "safetensors cannot hold" not in str(error):
+    except UnwritableError:  # safetensors holds no objects.
+        if not options:
             raise
         return [UNTRAINABLE] * 2
 
     def verdict(is_live):
         plain = resumed(PlainCheckpointer, plain_folder, is_live)
-        own = resumed(lowmem_ckpt.Checkpointer, own_folder, is_live, is_reversed)
-        if is_reversed and isinstance(own, lowmem_ckpt.CheckpointMismatchError):
+        own = resumed(lowmem_ckpt.Checkpointer, own_folder, is_live, is_swapped)
+        if is_swapped and isinstance(own, lowmem_ckpt.CheckpointMismatchError):
             return f"{REFUSED}: {own}"
         if isinstance(plain, Exception):
             return BETTER if own == uninterrupted else UNRESUMABLE
         results = {"our load of our file": own}
-        results["our load of its file"] = resumed(lowmem_ckpt.Checkpointer, plain_folder, is_live)
-        if not options:
+        if not (options or is_swapped):
+            results["our load of its file"] = resumed(
+                lowmem_ckpt.Checkpointer, plain_folder, is_live
+            )
             results["its load of our file"] = resumed(PlainCheckpointer, own_folder, is_live)
         for what, result in results.items():
             if result not in (uninterrupted, plain):
