@@ -146,6 +146,9 @@ def compare(build, folder, dtype, width=8, is_swapped=False, **options):
             raise
         return [UNTRAINABLE] * 2
 
+    # One that trains copies of the parameters has no names to go by.
+    is_swapped = is_swapped and hasattr(run.optimizer, "param_groups")
+
     def verdict(is_live):
         plain = resumed(PlainCheckpointer, plain_folder, is_live)
         own = resumed(lowmem_ckpt.Checkpointer, own_folder, is_live, is_swapped)
