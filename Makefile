@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark soak mirror-soak interrupt-sweep optimizer-sweep gpu-wheels gpu-check
+.PHONY: demo test lint benchmark soak mirror-soak resume-sweep interrupt-sweep optimizer-sweep gpu-wheels gpu-check
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python recipes/demo/run.py $(ARGS)
@@ -27,6 +27,9 @@ soak: $(VENV)/.installed
 
 mirror-soak: $(VENV)/.installed-demo
 	$(BIN)/python -m benchmarks.buckets.soak $(ARGS)
+
+resume-sweep: $(VENV)/.installed-test
+	WHOLE_SWEEP=1 $(BIN)/python -m pytest tests/brain/test_speechbrains_classes.py $(ARGS)
 
 interrupt-sweep: $(VENV)/.installed-test
 	$(BIN)/python -m tests.interrupts --new $(ARGS)

@@ -147,10 +147,11 @@ def test_a_transposed_tie_is_kept(write, dropped):
     assert model[1].weight.data_ptr() == model[0].weight.data_ptr()
 
 
-def test_different_values_for_one_tied_weight_are_a_mismatch(write):
+def test_different_values_for_one_tied_weight_load_as_in_torch(write, caplog):
     state = {**tied().state_dict(), "1.weight": torch.randn(5, 4)}
-    with pytest.raises(CheckpointMismatchError, match=r"0.weight and 1.weight .* differ"):
-        load_model(on_meta(tied), write(state))
+    load_model(model := on_meta(tied), write(state))
+    assert_same(model[0].weight, state["1.weight"])
+    assert "0.weight and 1.weight are one tensor in the model, but differ" in caplog.text
 
 
 @pytest.mark.parametrize(
