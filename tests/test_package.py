@@ -15,6 +15,7 @@ LAYERS = [
     "__init__",
     "__main__",
     "cli",
+    "check",
     "migrate",
     "brain",
     "dropin",
@@ -52,7 +53,7 @@ def test_imports_point_down_the_layers():
         for package, *inner in imports(path):
             if package == "lowmem_ckpt":
                 assert inner[0] in LAYERS[LAYERS.index(layer) :], (path, inner)
-            assert package != "speechbrain" or layer in ("brain", "dropin"), path
+            assert package != "speechbrain" or layer in ("check", "brain", "dropin"), path
 
 
 # Functions by their full names, and methods that only a path has.

@@ -31,6 +31,15 @@ def progress(description: str, total: int | None) -> Iterator[Callable[[int], ob
         yield bar.update
 
 
+@contextlib.contextmanager
+def status_line() -> Iterator[tuple[Callable[[str], object], Callable[[str], object]]]:
+    """Yield two functions: one prints a line, and one shows a passing state on a terminal."""
+    from tqdm import tqdm
+
+    with tqdm(bar_format="[{elapsed}] {desc}", leave=False, disable=None) as bar:
+        yield (lambda line: bar.write(line, file=sys.stderr)), bar.set_description_str
+
+
 def print_table(
     rows: Iterable[Sequence[object]], right: Container[int] = (), indent: int = 0
 ) -> None:

@@ -39,14 +39,18 @@ def run(options: argparse.Namespace) -> int:
         "-m" if options.is_module else "--",
         *script,
     ]
-    search_path = filter(None, [sitecustomize.FOLDER, os.environ.get("PYTHONPATH")])
-    os.environ["PYTHONPATH"] = os.pathsep.join(search_path)
-    os.environ[sitecustomize.PREFIX_VARIABLE] = sys.prefix
+    os.environ.update(installing_variables())
     if sys.platform == "win32":  # There, `execv` returns to the shell at once.
         child = subprocess.Popen(command)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         return child.wait()
     os.execv(sys.executable, command)
+
+
+def installing_variables() -> dict[str, str]:
+    """With these, a Python calls `install()` when it imports speechbrain."""
+    search_path = filter(None, [sitecustomize.FOLDER, os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(search_path), sitecustomize.PREFIX_VARIABLE: sys.prefix}
 
 
 def _interpreter_options() -> list[str]:
