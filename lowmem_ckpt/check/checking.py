@@ -3,6 +3,7 @@
 import enum
 import itertools
 import os
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -135,7 +136,7 @@ class Check:
         self, outcome: _Outcome, last: Interruption | None, due: Interruption | None
     ) -> None:
         report = self._report
-        if due and (outcome.is_finished or outcome.status == -15):
+        if due and (outcome.is_finished or outcome.status == -signal.SIGTERM):
             report.failed, report.error = due, "The recipe does not save and exit with status 75."
             report.remedy = "Call `super().fit` and `super()._fit_train`, and handle no SIGTERM."
         elif last:
@@ -207,5 +208,5 @@ def choose_interruptions(moments: list[Moment]) -> list[Interruption]:
         for stage, fewest in (TRAINING, 2), (VALIDATION, 1):
             batches = [m for m in epoch if m.stage == stage and m.batch is not None]
             if len(batches) >= fewest:
-                chosen.append(Interruption(batches[max(len(batches) // 2, 1) - 1]))
+                chosen.append(Interruption(batches[(len(batches) - 1) // 2]))
     return sorted(chosen, key=lambda interruption: moments.index(interruption.after))

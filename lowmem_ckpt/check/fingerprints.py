@@ -158,10 +158,15 @@ def of_tensor(tensor: torch.Tensor, max_bytes: float = float("inf")) -> str:
 
 def recipe_globals() -> Iterator[Named]:
     """The globals of the script, and of the modules that lie beside it."""
-    for name, module in sorted(sys.modules.items()):
-        if name != "__mp_main__" and _is_of_recipe(module):
-            prefix = "" if name == "__main__" else f"{name}."
-            yield from ((prefix + key, value) for key, value in _attributes(module))
+    for name, module in _recipe_modules(len(sys.modules)):
+        prefix = "" if name == "__main__" else f"{name}."
+        yield from ((prefix + key, value) for key, value in _attributes(module))
+
+
+@functools.lru_cache(maxsize=1)
+def _recipe_modules(_count_of_modules: int) -> list[Named]:
+    modules = list(sys.modules.items())
+    return sorted((name, m) for name, m in modules if name != "__mp_main__" and _is_of_recipe(m))
 
 
 def _is_of_recipe(module: object) -> bool:

@@ -112,7 +112,9 @@ class Observer:
     def _shorten(self, loader: Any) -> Any:
         """A looped loader that is left early would go on with the same epoch."""
         if isinstance(loader, LoopedLoader):
-            loader.epoch_length = min(loader.epoch_length, self._brain.debug_batches - 1)
+            batches = self._trial.recipe.steps * self._brain.grad_accumulation_factor
+            loader.epoch_length = min(loader.epoch_length, batches)
+            self._brain.debug_batches = batches + 1
         return loader
 
     def _wrap(self, name: str, around: Callable[[Call, Arguments], Any]) -> None:

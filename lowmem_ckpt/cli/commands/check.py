@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     count: dict[str, Any] = {"type": commands.count, "metavar": "N"}
     add("--epochs", default=4, help="the most epochs to run (default: 4)", **count)
-    add("--steps", default=4, help="the most optimizer steps in an epoch (default: 4)", **count)
+    add("--steps", default=3, help="the most optimizer steps in an epoch (default: 3)", **count)
     add("--ranks", default=1, help="run on N processes, as under torchrun", **count)
     add(
         "--redirect",
@@ -83,8 +83,8 @@ def _command_of(options: argparse.Namespace) -> list[str]:
     for file in command[:2]:
         if not storage.is_file(file):
             raise UsageError(f"{file} {'is no file' if storage.exists(file) else 'does not exist'}")
-    if options.steps < 3:
-        raise UsageError("--steps must be 3 or more, so that an epoch has a middle.")
+    if options.steps < 2:
+        raise UsageError("--steps must be 2 or more, so that an epoch has a middle.")
     if "LOCAL_RANK" in os.environ:
         raise UsageError("start it without torchrun, and give it --ranks.")
     return command

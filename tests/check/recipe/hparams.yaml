@@ -8,9 +8,13 @@ storage_options: {endpoint: null, access_key_id: a, secret_access_key: b}
 # The name of a Brain in train.py.
 fault: null
 epochs: 100
+validates: True
 loader:
     batch_size: 2
     shuffle: True
+    num_workers: 0
+    persistent_workers: False
+    multiprocessing_context: null
 
 model: !new:torch.nn.Sequential
     - !new:torch.nn.Linear [4, 8]

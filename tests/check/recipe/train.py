@@ -36,6 +36,13 @@ def examples(count):
     return torch.utils.data.TensorDataset(torch.randn(count, 4), torch.randn(count, 1))
 
 
+class Looped(Sound):
+    def training_set(self):
+        return self.make_dataloader(
+            examples(14), sb.Stage.TRAIN, **self.hparams.loader, looped_nominal_epoch=50
+        )
+
+
 class UnsavedModule(Sound):
     def on_fit_start(self):
         del self.checkpointer.recoverables["head"]
@@ -198,7 +205,5 @@ if __name__ == "__main__":
     brain = globals()[hparams["fault"] or "Sound"](
         modules, torch.optim.Adam, hparams, run_opts, hparams["checkpointer"]
     )
-    loader = hparams["loader"]
-    brain.fit(
-        hparams["counter"], brain.training_set(), examples(4), False, loader, {"batch_size": 2}
-    )
+    loader, valid_set = hparams["loader"], examples(4) if hparams["validates"] else None
+    brain.fit(hparams["counter"], brain.training_set(), valid_set, False, loader, {"batch_size": 2})
