@@ -13,6 +13,7 @@ from lowmem_ckpt.check import comparing
 from lowmem_ckpt.check.comparing import Comparison, Difference, Reference, Value
 from lowmem_ckpt.check.launching import Launcher
 from lowmem_ckpt.check.messages import (
+    PREEMPTED,
     TRAINING,
     VALIDATION,
     Caveat,
@@ -27,9 +28,6 @@ from lowmem_ckpt.check.messages import (
     Trial,
 )
 from lowmem_ckpt.errors import UsageError
-
-# As docs/training.md promises. To import it would import torch.
-_PREEMPTED = 75
 
 
 class Verdict(enum.Enum):
@@ -118,7 +116,11 @@ class Check:
         """One run takes them all, so each resume but the first follows another."""
         report, comparison = self._report, Comparison(reference)
         self._clear_scratch()
-        for last, due in itertools.pairwise([None, *interruptions, None]):
+        last = None
+        for due in [*interruptions, None]:
+            # A Brain may put off its exit, as until validation is over.
+            if due and due.after in comparison.passed:
+                continue
             self._announce(f"{'Resuming' if last else 'Starting anew'}, until {due or 'the end'}")
             if last:
                 comparison.restart(last)
@@ -130,6 +132,7 @@ class Check:
                 self._explain(outcome, last, due)
                 return
             report.survived += [last] if last else []
+            last = due
         report.leftovers = comparison.leftovers
 
     def _explain(
@@ -174,7 +177,7 @@ class Check:
                     outcome.is_interrupted = True
                 case Ended(status):
                     outcome.status = status
-                    outcome.is_interrupted |= status == _PREEMPTED
+                    outcome.is_interrupted |= status == PREEMPTED
         if refusal:
             raise UsageError(refusal)
         outcome.error = outcome.error or f"status {outcome.status}, after: {launcher.last_output()}"

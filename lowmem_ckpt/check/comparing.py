@@ -66,6 +66,7 @@ class Comparison:
         self._may_go_back = self._has_restarted = False
         # What differs with no restart is a timer, say, and no lead.
         self._unsteady: set[str] = set()
+        self.passed: set[Moment] = set()
         self.difference: Difference | None = None
         # What differs at the end of `fit`, although training did not.
         self.leftovers: list[Value] = []
@@ -76,6 +77,7 @@ class Comparison:
     def add(self, seen: Observation) -> None:
         if self.difference:
             return
+        self.passed.add(seen.moment)
         self.difference = self._check_position(seen)
         candidates = self._reference.at(seen)
         if self.difference or not candidates:

@@ -9,13 +9,10 @@ import sys
 from multiprocessing import connection
 from typing import Any
 
-# Under `lowmem-ckpt run`'s environment this installs our classes, so it precedes their import.
-import speechbrain  # noqa: F401
 import torch
 
-from lowmem_ckpt.brain.preemption import EXIT_STATUS
 from lowmem_ckpt.check import messages, trial
-from lowmem_ckpt.check.messages import Ended, Trial
+from lowmem_ckpt.check.messages import PREEMPTED, Ended, Trial
 
 
 def main() -> None:
@@ -23,7 +20,8 @@ def main() -> None:
     can_fork = sys.platform == "linux" and not torch.accelerator.is_available()
     if can_fork:
         torch.optim.SGD([torch.zeros(1)]).zero_grad()  # The first optimizer imports for seconds.
-        gc.freeze()
+    gc.freeze()
+    gc.enable()
     context = multiprocessing.get_context("fork" if can_fork else "spawn")
     while sys.stdin.buffer.peek():
         wanted: Trial = pickle.load(sys.stdin.buffer)
@@ -38,12 +36,12 @@ def _run(context: Any, wanted: Trial) -> int:
     for process in processes:
         process.start()
     running, status = list(processes), 0
-    while running and status in (0, EXIT_STATUS):
+    while running and status in (0, PREEMPTED):
         # A child of the recipe can keep a sentinel open.
         connection.wait([process.sentinel for process in running], timeout=0.1)
         for process in [process for process in running if not process.is_alive()]:
             running.remove(process)
-            if status in (0, EXIT_STATUS):
+            if status in (0, PREEMPTED):
                 status = process.exitcode or status
     for process in running:
         process.kill()
@@ -70,7 +68,3 @@ def _variables_of_ranks(count: int) -> list[dict[str, str]]:
         {name: str(value) for name, value in {**shared, "RANK": n, "LOCAL_RANK": n}.items()}
         for n in range(count)
     ]
-
-
-if __name__ == "__main__":
-    main()

@@ -17,6 +17,8 @@ from lowmem_ckpt.check.messages import Ended, Trial
 from lowmem_ckpt.errors import UsageError
 
 _POLL_SECONDS = 0.02
+# Collections during the imports would find nothing, and take a second.
+_PROGRAM = "import gc; gc.disable(); from lowmem_ckpt.check import launcher; launcher.main()"
 
 
 class Launcher:
@@ -24,7 +26,7 @@ class Launcher:
         self.echo: Callable[[str], object] | None = None
         self._last_lines: collections.deque[str] = collections.deque(maxlen=3)
         self._process = subprocess.Popen(
-            [sys.executable, "-u", "-m", "lowmem_ckpt.check.launcher"],
+            [sys.executable, "-u", "-c", _PROGRAM],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

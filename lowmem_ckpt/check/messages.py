@@ -14,6 +14,8 @@ from lowmem_ckpt import storage
 Fingerprints = dict[str, str]
 
 TRAINING, VALIDATION = "training", "validation"
+# The status of a Brain that has saved on SIGTERM. To import it would import torch.
+PREEMPTED = 75
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,9 @@ import traceback
 from typing import NoReturn
 
 import numpy as np
+
+# Under `lowmem-ckpt run`'s environment this installs our classes, so it precedes their import.
+import speechbrain  # noqa: F401
 import torch
 
 from lowmem_ckpt import storage

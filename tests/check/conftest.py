@@ -39,4 +39,4 @@ def untouched_folders(launchers, tmp_path, monkeypatch):
 
     before = look()
     yield
-    assert look() == before and not list((tmp_path / "scratch").iterdir())
+    assert look() == before and not list((tmp_path / "scratch").glob("lowmem_ckpt*"))

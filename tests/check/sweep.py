@@ -53,6 +53,10 @@ def test_other_sound_recipes(argument, interruptions):
     assert_exact(*RECIPE, argument, interruptions=interruptions)
 
 
+def test_an_exit_that_is_put_off_past_the_next_interruption():
+    assert_exact("--epochs=3", *RECIPE, "--fault=ValidatesOtherWeights", interruptions=3)
+
+
 @pytest.mark.parametrize(
     ("fault", "failed", "path", "suspect", "remedy"),
     [

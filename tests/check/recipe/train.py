@@ -43,6 +43,19 @@ class Looped(Sound):
         )
 
 
+class ValidatesOtherWeights(Sound):
+    """It cannot abandon validation."""
+
+    def on_stage_start(self, stage, epoch=None):
+        if stage == sb.Stage.VALID:
+            self.modules.head.weight.data *= 2
+
+    def on_stage_end(self, stage, stage_loss, epoch=None):
+        if stage == sb.Stage.VALID:
+            self.modules.head.weight.data /= 2
+        super().on_stage_end(stage, stage_loss, epoch)
+
+
 class UnsavedModule(Sound):
     def on_fit_start(self):
         del self.checkpointer.recoverables["head"]
