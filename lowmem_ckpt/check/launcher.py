@@ -23,8 +23,11 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     context = multiprocessing.get_context("fork" if can_fork else "spawn")
-    while sys.stdin.buffer.peek():
-        wanted: Trial = pickle.load(sys.stdin.buffer)
+    while True:
+        try:
+            wanted: Trial = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
         messages.send(wanted.mailbox, Ended(_run(context, wanted)))
 
 

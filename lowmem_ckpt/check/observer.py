@@ -78,7 +78,7 @@ class Observer:
                 self._wrapped.add(type(brain))
                 self._wrap_fit(type(brain))
 
-        Brain.__init__ = init_and_watch  # type: ignore[method-assign]
+        Brain.__init__ = init_and_watch  # type: ignore[assignment]
 
     def _wrap_fit(self, cls: Any) -> None:
         fit = cls.fit

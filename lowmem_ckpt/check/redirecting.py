@@ -74,7 +74,7 @@ class Redirection:
             self._refuse("leave out --debug: the check shortens the recipe by itself.")
         text = io.StringIO(storage.read(file).decode())
         text.name = file  # `!include` is relative to it.
-        root = yaml.compose(hyperpyyaml.resolve_references(text, overrides), yaml.SafeLoader)
+        root: Any = yaml.compose(hyperpyyaml.resolve_references(text, overrides), yaml.SafeLoader)
         nodes = {key.value: node for key, node in root.value}
         keys = [*([_OUTPUT_KEY] if _OUTPUT_KEY in nodes else []), *self._recipe.redirected]
         for key in keys or [_OUTPUT_KEY]:
@@ -97,7 +97,7 @@ class Redirection:
                 raise AttributeError("checkpoints_dir")
             return vars(checkpointer)["checkpoints_dir"]
 
-        init = Checkpointer.__init__
+        init: Any = Checkpointer.__init__
 
         @functools.wraps(init)
         def init_without_mirror(*args: Any, **options: Any) -> None:

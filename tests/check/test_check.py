@@ -38,7 +38,7 @@ def test_the_demo_is_exact():
     [
         ("UnsavedModule", "modules.head.weight", None, 'add_recoverable("head"'),
         ("GlobalWarmup", "loss", "STEPS", "global"),
-        ("ShrinkingHook", "modules.head.weight", None, "`on_stage_start` changes weights"),
+        ("UnsavedOptimizer", "self.optimizer.state[", None, "holds `self.optimizer`"),
         ("WrongLoaderHook", "the batch", None, "load hook"),
     ],
 )

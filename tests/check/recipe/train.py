@@ -110,7 +110,7 @@ class ClosureWarmup(Sound):
 class ShrinkingHook(Sound):
     def on_stage_start(self, stage, epoch=None):
         if stage == sb.Stage.TRAIN:
-            self.modules.head.weight.data *= 0.9
+            self.modules.model[0].weight.data[0] *= 0.9
 
 
 class EarlySave(Sound):
