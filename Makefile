@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark soak mirror-soak resume-sweep interrupt-sweep optimizer-sweep gpu-wheels gpu-check
+.PHONY: demo test lint benchmark soak mirror-soak gpu-wheels gpu-check
+.PHONY: check-sweep resume-sweep interrupt-sweep optimizer-sweep
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python recipes/demo/run.py $(ARGS)
@@ -27,6 +28,9 @@ soak: $(VENV)/.installed
 
 mirror-soak: $(VENV)/.installed-demo
 	$(BIN)/python -m benchmarks.buckets.soak $(ARGS)
+
+check-sweep: $(VENV)/.installed-test
+	$(BIN)/python -m pytest tests/check/sweep.py $(ARGS)
 
 resume-sweep: $(VENV)/.installed-test
 	WHOLE_SWEEP=1 $(BIN)/python -m pytest tests/brain/test_speechbrains_classes.py $(ARGS)

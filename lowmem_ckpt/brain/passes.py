@@ -35,6 +35,23 @@ def forget_position(loader: Any) -> None:
         private.skip_batches(loader, None)
 
 
+@contextlib.contextmanager
+def noting_loaders(brain: Any, made: list[tuple[Any, Any]]) -> Iterator[None]:
+    """`fit` makes loaders of its datasets, and would show each only as its stage begins."""
+    make, own = brain.make_dataloader, vars(brain).get("make_dataloader")
+
+    def make_and_note(dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        made.append((dataset, loader := make(dataset, *args, **kwargs)))
+        return loader
+
+    brain.make_dataloader = make_and_note
+    try:
+        yield
+    finally:
+        del brain.make_dataloader
+        vars(brain).update({"make_dataloader": own} if own else {})
+
+
 def batching_of(loader: Any) -> dict[str, int | None]:
     """What a count of batches depends on."""
     source = inner(loader)

@@ -1,5 +1,6 @@
 """Decides where a run goes on, and says once what keeps that from being exact."""
 
+import dataclasses
 import enum
 import logging
 import warnings
@@ -132,6 +133,19 @@ def batches_done(record: Record, batching: dict[str, int | None]) -> int | None:
     if old and new and then["examples"] == batching["examples"] and record.taken * old % new == 0:
         return record.taken * old // new
     return None
+
+
+def with_other_batches(record: Record, taken: int | None, is_looped: bool) -> tuple[Start, Record]:
+    if taken is None:
+        warnings.warn(
+            f"Epoch {record.epoch} restarts with the saved weights, since the batch size or "
+            "the training set has changed, and no batch starts where the checkpoint was saved.",
+            stacklevel=2,
+        )
+        return Start.SAME_EPOCH_ANEW, record
+    logger.info("The batch size has changed. Training goes on with the next example.")
+    step = record.step if is_looped else taken
+    return Start.NEXT_BATCH, dataclasses.replace(record, step=step)
 
 
 def choose_start(record: Record, end_of_epoch: bool, can_validate: bool) -> Start:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,19 +15,17 @@ from lowmem_ckpt import background, cleanup
 from lowmem_ckpt.brain import passes, preemption, private, resuming, snapshots, stage_hooks
 from lowmem_ckpt.brain import record as records
 from lowmem_ckpt.brain.attributes import restoring, saving
-from lowmem_ckpt.brain.attributes.changes import BUDGET, Changes
+from lowmem_ckpt.brain.attributes.changes import BUDGET
 from lowmem_ckpt.brain.attributes.scope import Baseline, Scope
 from lowmem_ckpt.brain.batches import Batches
 from lowmem_ckpt.brain.preemption import Preemption
 from lowmem_ckpt.brain.record import DONE, TRAINING, VALIDATING, Loaded, Record
+from lowmem_ckpt.brain.restart import Restart
 from lowmem_ckpt.brain.resuming import Caveats, Start
 from lowmem_ckpt.brain.snapshots import Snapshot, Snapshots, forget_early_stopping
 from lowmem_ckpt.brain.workers import Workers
 from lowmem_ckpt.dropin import ranks
-from lowmem_ckpt.dropin.checkpointer import Checkpointer
-from lowmem_ckpt.dropin.resume import as_checkpoint
 from lowmem_ckpt.formats.dcp.dtensors import local_tensor
-from lowmem_ckpt.store.checkpoint import StoredCheckpoint
 
 logger = logging.getLogger(__name__)
 
@@ -59,8 +56,8 @@ class Run:
         self._loaded: Loaded | None = None
         # What the first epoch has yet to restore.
         self._resume: tuple[Start, Record] | None = None
-        self._checkpoint: StoredCheckpoint | None = None
-        self._is_own = True
+        # Set along with that.
+        self._restart: Restart
         self._epoch, self._phase = 0, DONE
         self._epoch_start: Snapshot | None = None
         self._batch_count: int | None = None
@@ -90,7 +87,7 @@ class Run:
                 self._starting.enter_context(records.reading(brain, self._note_load))
                 # A recipe's own `on_fit_start` may load by itself.
                 self._starting.enter_context(ranks.if_all_come(brain))
-                self._starting.enter_context(self._noting_loaders())
+                self._starting.enter_context(passes.noting_loaders(brain, self._made))
                 yield
                 background.wait()
                 if self._is_before_checkpoint():
@@ -100,23 +97,6 @@ class Run:
             background.wait()
             # A signal that came later would end the process at once.
             background.outlast_uploads()
-
-    @contextlib.contextmanager
-    def _noting_loaders(self) -> Iterator[None]:
-        """`fit` makes them of datasets, and would show them only as each stage begins."""
-        brain, make = self._brain, self._brain.make_dataloader
-        own = vars(brain).get("make_dataloader")
-
-        def make_and_note(dataset: Any, *args: Any, **kwargs: Any) -> Any:
-            self._made.append((dataset, loader := make(dataset, *args, **kwargs)))
-            return loader
-
-        brain.make_dataloader = make_and_note
-        try:
-            yield
-        finally:
-            del brain.make_dataloader
-            vars(brain).update({"make_dataloader": own} if own else {})
 
     @contextlib.contextmanager
     def nesting(self) -> Iterator[None]:
@@ -175,7 +155,10 @@ class Run:
         taken = resuming.batches_done(record, self._batching)
         (has_no_place,) = ranks.on_any(taken is None)
         if start is Start.NEXT_BATCH and (has_no_place or taken != record.taken):
-            start, record = self._with_other_batches(record, None if has_no_place else taken)
+            is_looped = isinstance(self._train_loader, LoopedLoader)
+            start, record = resuming.with_other_batches(
+                record, None if has_no_place else taken, is_looped
+            )
         if can_count:
             self._counter.current = record.epoch if start is Start.NEXT_EPOCH else record.epoch - 1
         elif counted == 0:  # A new counter, as for a second stage, has not stopped with the old.
@@ -185,7 +168,9 @@ class Run:
         self._resume, self._epoch = (start, record), record.epoch
         self._may_lack_attributes = start is Start.VALIDATION and loaded.end_of_epoch
         self._snapshots.is_own = loaded.is_own
-        self._checkpoint, self._is_own = loaded.checkpoint, loaded.is_own
+        self._restart = Restart(
+            brain.checkpointer, loaded, self._snapshots, self._position.restorer, self._caveats
+        )
         if record.world_size == ranks.rank_and_count()[1] and not has_no_place:
             self._position.move_to(record.pass_start, taken or 0)
             if taken == record.taken:
@@ -198,33 +183,9 @@ class Run:
             return True
         # A save inside `on_stage_end` comes before SpeechBrain resets these.
         brain.step, brain.avg_train_loss = 0, 0.0
-        self._restore(record)
+        self._restart.restore(record)
         is_debugged = brain.debug and record.epoch == brain.debug_epochs
         return not (is_debugged or brain._optimizer_step_limit_exceeded)
-
-    def _with_other_batches(self, record: Record, taken: int | None) -> tuple[Start, Record]:
-        if taken is None:
-            warnings.warn(
-                f"Epoch {record.epoch} restarts with the saved weights, since the batch size or "
-                "the training set has changed, and no batch starts where the checkpoint was saved.",
-                stacklevel=2,
-            )
-            return Start.SAME_EPOCH_ANEW, record
-        logger.info("The batch size has changed. Training goes on with the next example.")
-        step = record.step if isinstance(self._train_loader, LoopedLoader) else taken
-        return Start.NEXT_BATCH, dataclasses.replace(record, step=step)
-
-    def _restore(self, record: Record, is_final: bool = True) -> None:
-        if packed := record.now.get("attributes"):
-            custom = self._brain.checkpointer.custom_load_hooks
-            files = self._checkpoint.files if self._checkpoint else {}
-            loaded = [
-                n for n in self._brain.checkpointer.recoverables if n in files and n not in custom
-            ]
-            findings = self._position.restorer.restore(Changes.unpack(packed), loaded, self._is_own)
-            if is_final:
-                self._caveats.name(findings)
-        self._snapshots.restore(record.now)
 
     def train(self, loader: Any, fit_train: Callable[[Any], None]) -> None:
         brain = self._brain
@@ -266,24 +227,24 @@ class Run:
             loader.step = record.step
         if start is Start.SAME_EPOCH_ANEW:
             self._brain.step, self._brain.avg_train_loss = 0, 0.0
-            self._restore(record)
+            self._restart.restore(record)
         return start, record
 
     def _repeat_epoch_start(self, record: Record, start: Start) -> Callable[[], None]:
         """Let `on_stage_start` draw what it drew before. Return what to call after it."""
         brain = self._brain
         self._epoch_start = record.epoch_start
-        self._restore(record, is_final=False)
+        self._restart.restore(record, is_final=False)
         self._snapshots.restore(record.epoch_start or record.now)
         put_back, weights = restoring.hold(self._scope), stage_hooks.sample_weights(brain.modules)
         note_objects = self._scope.watch_hook(is_of_training=True)
 
         def arrive() -> None:
             note_objects()
-            if ranks.on_any(stage_hooks.have_changed(brain.modules, weights))[0]:
-                self._load_weights_again()
+            if ranks.on_any(stage_hooks.sample_weights(brain.modules) != weights)[0]:
+                self._restart.load_weights_again()
             put_back()
-            self._restore(record)
+            self._restart.restore(record)
             brain.step, brain.optimizer_step = record.step, record.optimizer_step
             brain.avg_train_loss = record.avg_train_loss
             brain.nonfinite_count = record.nonfinite_count
@@ -295,21 +256,6 @@ class Run:
                 self._handover.restore(attributes)
 
         return arrive
-
-    def _load_weights_again(self) -> None:
-        """`on_stage_start` has changed them, and the checkpoint has that change already."""
-        checkpointer, stored = self._brain.checkpointer, self._checkpoint
-        if not (isinstance(checkpointer, Checkpointer) and stored and stored.is_same_save()):
-            self._caveats.log("`on_stage_start` has changed weights a second time.")
-            return
-        kinds = torch.nn.Module | torch.optim.Optimizer
-        names = [
-            n
-            for n, r in checkpointer.recoverables.items()
-            if isinstance(r, kinds) and n in stored.files
-        ]
-        with ranks.all_load():
-            checkpointer.load_checkpoint(as_checkpoint(stored), only=names)
 
     def _train_batches(self, loader: Any, arrive: Callable[[], None]) -> Iterator[Any]:
         arrive()
@@ -410,12 +356,12 @@ class Run:
             take_back()
 
     def _valid_batches(
-        self, loader: Any, weights: list[torch.Tensor], note_objects: Callable[[], None]
+        self, loader: Any, weights: list[str], note_objects: Callable[[], None]
     ) -> Iterator[Any]:
         brain = self._brain
         note_objects()
         # A checkpoint would hold the averaged weights, say, in place of those in training.
-        self._can_abandon = not stage_hooks.have_changed(brain.modules, weights)
+        self._can_abandon = stage_hooks.sample_weights(brain.modules) == weights
         for batch in passes.open_loader(
             "valid_set", loader, self._snapshots, self._scope, self._valid_workers
         ):

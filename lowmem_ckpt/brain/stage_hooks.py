@@ -6,24 +6,21 @@ from typing import Any
 
 import torch
 
+from lowmem_ckpt.brain.attributes.values import mark_tensor
 from lowmem_ckpt.brain.snapshots import NotPlainError, plain_copy, revived
+from lowmem_ckpt.formats.dcp.dtensors import local_tensor
 
+_SAMPLE_BYTES = 4096
 _KEPT_BY_SPEECHBRAIN = {"step", "avg_train_loss", "optimizer_step"}
 
 
-def sample_weights(modules: torch.nn.Module) -> list[torch.Tensor]:
-    """Return a few values of each parameter: enough to see that a hook has swapped them."""
+def sample_weights(modules: torch.nn.Module) -> list[str]:
+    """Return a fingerprint of some values of each parameter, to see that a hook changes them."""
     samples = []
     for parameter in modules.parameters():
-        is_dense = type(parameter) is torch.nn.Parameter and parameter.layout is torch.strided
-        if is_dense and parameter.numel() and not parameter.is_meta:
-            samples.append(torch.atleast_1d(parameter.detach()[(-1,) * (parameter.ndim - 1)])[:8])
-    return [sample.clone() for sample in samples]
-
-
-def have_changed(modules: torch.nn.Module, before: list[torch.Tensor]) -> bool:
-    now = sample_weights(modules)
-    return len(now) != len(before) or not all(map(torch.equal, now, before))
+        with contextlib.suppress(NotPlainError):
+            samples.append(mark_tensor(local_tensor(parameter), _SAMPLE_BYTES).text)
+    return samples
 
 
 class Handover:

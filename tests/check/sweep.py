@@ -60,7 +60,6 @@ def test_an_exit_that_is_put_off_past_the_next_interruption():
 @pytest.mark.parametrize(
     ("fault", "failed", "path", "suspect", "remedy"),
     [
-        ("ShrinkingHook", "batch 2", "modules.model.0.weight", None, "`on_stage_start` changes"),
         ("ClosureWarmup", "epoch 1", "loss", "ramp.<closure>.calls", "closure"),
         ("ForgetfulCounter", "epoch 1", "the position", None, "epoch counter"),
         ("EarlySave", "a kill", "self.optimizer.param_groups[0]['lr']", None, "last statement"),

@@ -82,7 +82,7 @@ class Changes:
                     continue
                 try:
                     encoded = values.encode(slot.value, self.data)
-                except values.NotPlainError:
+                except snapshots.NotPlainError:
                     change.fate = Fate.LOST
                     del self.data[length:]
                     continue

@@ -85,7 +85,7 @@ class Rules:
 
 
 def can_enter(obj: Any) -> bool:
-    kind = type(obj)
+    kind: Any = type(obj)
     if isinstance(obj, dict | list | tuple) or kind in values.CONTAINERS:
         return len(obj) <= _MAX_ITEMS and not isinstance(obj, set | frozenset)
     return _is_open(kind)
@@ -138,7 +138,8 @@ def of(obj: Any, rules: Rules) -> Iterator[Member]:
 
 def _attributes(obj: Any, left_out: set[str] | frozenset[str]) -> Iterator[Member]:
     found = getattr(obj, "__dict__", {})
-    slots, derived = _declared(type(obj))
+    kind: Any = type(obj)
+    slots, derived = _declared(kind)
     if slots:
         found = {**found, **{name: getattr(obj, name) for name in slots if hasattr(obj, name)}}
     # They come into being in another order after a restart.

@@ -17,7 +17,8 @@ import torch
 from lowmem_ckpt.brain import private, snapshots
 from lowmem_ckpt.brain.attributes import members, values
 from lowmem_ckpt.brain.attributes.members import Access, Role
-from lowmem_ckpt.brain.attributes.values import Mark, NotPlainError
+from lowmem_ckpt.brain.attributes.values import Mark
+from lowmem_ckpt.brain.snapshots import NotPlainError
 from lowmem_ckpt.cleanup import collector_paused
 
 MAX_OBJECTS = 20_000
@@ -119,7 +120,7 @@ class Search:
             path = self._paths.of(obj) or path
             while path in holders:  # It has taken the place of one that lives on.
                 path += "'"
-            owner = self._rules.owners.get(id(obj), parent and parent.holder.owner)
+            owner = self._rules.owners.get(id(obj), parent.holder.owner if parent else None)
             self._by_id[id(obj)] = holders[path] = Holder(obj, path, owner, parent)
             (self._modules if is_child else self._others).append(holders[path])
         return self._by_id[id(obj)]

@@ -15,6 +15,7 @@ import torch
 from zlib_ng import zlib_ng
 
 from lowmem_ckpt.brain import private, snapshots
+from lowmem_ckpt.brain.snapshots import NotPlainError
 
 SCALARS = frozenset([type(None), bool, int, float, str])
 _SETS = (set, frozenset)
@@ -32,10 +33,6 @@ _ALL_TYPES, _ALL_ITEMS, _ALL_BYTES = 1000, 1024 * 1024, 4 * 1024 * 1024
 _ALL_BYTES_ON_DEVICE = 256 * 1024
 # What is counted against a budget. A tensor takes long to store, however small.
 _ITEM_SIZE, _TENSOR_SIZE = 8, 512
-
-
-class NotPlainError(TypeError):
-    pass
 
 
 class Mark(NamedTuple):
@@ -132,8 +129,8 @@ def _mark_container(value: Any, samples: int, depth: int) -> Mark:
             elif size <= _ALL_ITEMS:
                 local ^= zlib_ng.crc32(marshal.dumps(value, 2))
     # The order of a set differs from process to process.
-    text = "" if isinstance(value, _SETS) else _crc(" ".join(mark.text for mark in marks))
-    return Mark(f"{type(value).__name__} [{count}] {text}", local, size)
+    crc = 0 if isinstance(value, _SETS) else _crc(" ".join(mark.text for mark in marks))
+    return Mark(f"{type(value).__name__} [{count}] {crc}", local, size)
 
 
 def _sample(items: Iterable[Any], count: int, wanted: int) -> list[Any]:

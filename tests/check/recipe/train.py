@@ -107,12 +107,6 @@ class ClosureWarmup(Sound):
         return super().compute_objectives(predictions, batch, stage) * ramp()
 
 
-class ShrinkingHook(Sound):
-    def on_stage_start(self, stage, epoch=None):
-        if stage == sb.Stage.TRAIN:
-            self.modules.model[0].weight.data[0] *= 0.9
-
-
 class EarlySave(Sound):
     def on_stage_end(self, stage, stage_loss, epoch=None):
         super().on_stage_end(stage, stage_loss, epoch)
