@@ -8,8 +8,8 @@ from speechbrain.augment.time_domain import AddNoise
 from speechbrain.utils.run_opts import RunOptions
 
 MODULE_INTERNALS = frozenset([*vars(torch.nn.Module()), "_compiled_call_impl"])
-# An RNN's second list of its parameters, and what schedulers note for their warnings.
-DERIVED_ATTRIBUTES = frozenset(["_flat_weights", "_flat_weight_refs", "_opt_called"])
+# An RNN's second list of its parameters, a scheduler's note for a warning, and a pipeline's cache.
+DERIVED_ATTRIBUTES = frozenset(["_flat_weights", "_flat_weight_refs", "_opt_called", "_exec_order"])
 # The Brain's attributes that SpeechBrain or `RESUME.pt` has, or that are roots of their own.
 OF_THE_LOOP = frozenset([
     "step", "optimizer_step", "avg_train_loss", "nonfinite_count", "train_sampler", "checkpointer",
@@ -26,7 +26,7 @@ def run_options() -> frozenset[str]:
 
 def unwrapped(obj: Any) -> Any:
     """Without the wrappers that a run's options add. Their attributes are of one process."""
-    while isinstance(obj, torch.nn.Module):
+    while isinstance(obj, torch.nn.Module) and not isinstance(obj, torch.jit.ScriptModule):
         inner = obj.module if isinstance(obj, _WRAPPERS) else obj._modules.get("_orig_mod")
         if inner is None:
             break
@@ -35,15 +35,20 @@ def unwrapped(obj: Any) -> Any:
 
 
 def parts_of(module: torch.nn.Module) -> tuple[Any, Any, set[str], Any, list[Any]]:
-    """Its parameters, buffers, names of buffers that are not saved, children, and forward hooks."""
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    """Its parameters, buffers, names of buffers that are not saved, children, and hooks."""
+    tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks]
+    tables += [module._backward_pre_hooks, module._backward_hooks]
+    for parameter in module._parameters.values():
+        if type(parameter) is torch.nn.Parameter:
+            tables += [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]
+    hooks = [hook for table in tables if table for hook in table.values()]
     unsaved = module._non_persistent_buffers_set
     return module._parameters, module._buffers, unsaved, module._modules, hooks
 
 
 def version_of(tensor: torch.Tensor) -> int:
     """It grows with most writes in place."""
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if torch.nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version
 
 
 def skip_batches(loader: Any, count: int | None) -> None:

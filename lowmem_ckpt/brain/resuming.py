@@ -28,10 +28,16 @@ _CAUSES = {
     Cause.NO_DATA: "training has changed {}, which cannot be saved as plain data. " + _REMEDY,
     Cause.NO_RECOVERABLE: "training has changed {}, which no recoverable holds.",
     Cause.DIFFERS: "{} could not be restored. " + _REMEDY,
+    Cause.UNREADABLE: "{} cannot be searched for changes.",
     Cause.TOO_MANY: f"only the first {MAX_OBJECTS:,} objects are searched for changes.",
     Cause.AFTER_THE_SAVE: "`on_stage_end` changes {} after it saves. Save at its very end.",
 }
-_KEPT = "%s: this run starts with another value than the saved run did, and keeps it."
+# These come of the user's own edits.
+_NOTES = {
+    Cause.KEPT: "%s: this run starts with another value than the saved run did, and keeps it.",
+    Cause.DERIVED: "The hyperparameters have changed. These are restored as training had made "
+    "them, perhaps of the old ones: %s.",
+}
 
 
 class Caveats:
@@ -53,9 +59,9 @@ class Caveats:
             self._named.update(new)
             listed = ", ".join(f"`{printable(path)}`" for path in new[:_MAX_PATHS])
             listed += f" and {len(new) - _MAX_PATHS:,} more" if len(new) > _MAX_PATHS else ""
-            if cause is Cause.KEPT:
+            if cause in _NOTES:
                 if new and if_main_process():
-                    logger.warning(_KEPT, listed)
+                    logger.warning(_NOTES[cause], listed)
             elif new or cause is Cause.TOO_MANY:
                 self.log(_CAUSES[cause].format(listed))
 

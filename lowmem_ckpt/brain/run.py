@@ -433,6 +433,11 @@ class Run:
             "train_set": self._position.worker_states(goes_on),
             "valid_set": self._valid_workers.states(),
         }
+        if self._position.workers.is_blind or self._valid_workers.is_blind:
+            self._caveats.log(
+                "a loader's workers were not started by `fit`, or not at once, so any random "
+                "numbers that they draw are not restored."
+            )
         # Among the snapshot's keys, so that earlier releases still read the record.
         added = {"attributes": changes.pack(), "batching": self._batching, "worker_states": workers}
         return Record(

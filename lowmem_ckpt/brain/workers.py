@@ -7,6 +7,7 @@ resume starts them with their states after the last full round, and reads at mos
 import contextlib
 import pickle
 import random
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,10 @@ class _Reporter:
         return batch
 
 
+# Persistent workers outlast a call of `fit`.
+_reporters: "weakref.WeakKeyDictionary[Any, _Reporter]" = weakref.WeakKeyDictionary()
+
+
 def _dump(generators: list[Any]) -> bytes:
     states = [torch.get_rng_state().numpy(), random.getstate(), np.random.get_state(legacy=False)]
     return pickle.dumps([*states, *map(snapshots.generator_state, generators)])
@@ -79,6 +84,8 @@ class Workers:
         self._at_start: States = []
         self._counts_at_start: list[int] = []
         self._is_persistent = False
+        # Whether workers have been started without the reporter.
+        self.is_blind = False
         # From a checkpoint, for the workers that start next.
         self.restored: States | None = None
 
@@ -89,13 +96,21 @@ class Workers:
         if not (isinstance(loader, DataLoader) and loader.num_workers):
             yield
             return
-        if self._reporter and private.has_persistent_workers(loader):
-            self._at_start, self._counts_at_start = self.states(), self._reporter.counts.tolist()
+        self._is_persistent = loader.persistent_workers
+        if private.has_persistent_workers(loader):
+            self._reporter = reporter = _reporters.get(loader)
+            self.is_blind |= reporter is None
+            if reporter:
+                self._at_start, self._counts_at_start = (
+                    reporter.first_states,
+                    [0] * loader.num_workers,
+                )
+                self._at_start, self._counts_at_start = self.states(), reporter.counts.tolist()
             yield
             return
         count, own = loader.num_workers, generators()
         self._at_start = restored if restored and len(restored) == count else [None] * count
-        self._counts_at_start, self._is_persistent = [0] * count, loader.persistent_workers
+        self._counts_at_start = [0] * count
         # A worker is ahead by what it prefetches, and one round.
         shape = count, (loader.prefetch_factor or 2) + 3, 2 * len(_dump(own))
         shared = (
@@ -111,6 +126,8 @@ class Workers:
             reporter,
             reporter.start,
         )
+        if self._is_persistent:
+            _reporters[loader] = reporter
         try:
             yield
         finally:
@@ -125,6 +142,9 @@ class Workers:
         ring, states = self._reporter.ring, []
         for worker, start in enumerate(self._counts_at_start):
             count = int(self._reporter.counts[worker]) if rounds is None else start + rounds
+            if count > self._reporter.counts[worker]:
+                self.is_blind = True
+                return []
             row = ring[worker, (count - 1) % ring.shape[1]]
             states.append(_pack(row) if count > start else self._at_start[worker])
         return states

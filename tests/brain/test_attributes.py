@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import speechbrain as sb
 import torch
+from speechbrain.dataio.dataset import DynamicItemDataset
 from speechbrain.nnet.schedulers import NoamScheduler
 from speechbrain.utils.metric_stats import MetricStats
 from torch.optim import lr_scheduler
@@ -292,7 +293,46 @@ def nesting(hook):
     return Nesting
 
 
+class SettingUpLazily(Job):
+    def augment(self, brain, batch):
+        if not hasattr(brain, "seen"):
+            brain.seen, brain.started, brain.place = 0, time.time(), batch.device
+        brain.seen += 1
+        assert brain.started > self.born
+        return batch.to(brain.place) + brain.seen
+
+    def hparams(self):
+        self.born = time.time()
+        return {}
+
+
+class WithOddObjects(Job):
+    def hparams(self):
+        settings = {"noise": {"level": 0.0}}
+        return {
+            "traced": torch.jit.trace(torch.nn.Linear(4, 4).requires_grad_(False), torch.ones(4)),
+            "lazy": torch.nn.LazyLinear(2),
+            "settings": settings,
+            "noise": settings["noise"],
+        }
+
+    def augment(self, brain, batch):
+        brain.hparams.settings["noise"]["level"] += 0.1
+        return batch + brain.hparams.noise["level"]
+
+
+class WithPipeline(Job):
+    def data(self):
+        data = DynamicItemDataset({str(n): {"n": n} for n in range(8)})
+        data.add_dynamic_item(lambda n: torch.rand(4) + n, "n", "row")
+        data.set_output_keys(["row"])
+        return data, {"batch_size": 2, "collate_fn": lambda rs: torch.stack([r["row"] for r in rs])}
+
+
 KINDS = {
+    "a lazy set-up with a clock": SettingUpLazily,
+    "odd objects": WithOddObjects,
+    "a pipeline": WithPipeline,
     "values of each kind": WithDrifting,
     "a tensor as the rate": scheduled(
         lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.5), lambda: torch.tensor(0.01)
@@ -342,10 +382,15 @@ def test_a_starting_value_that_the_user_has_changed_is_kept(tmp_path, caplog):
 
 def test_what_belongs_to_one_process_is_never_restored(tmp_path, caplog):
     def own(brain):
-        names = "on_device", "my_rank", "wav_dir", "place", "started", "tic", "max_grad_norm"
-        return [getattr(brain, name, None) for name in names]
+        return [getattr(brain, name) for name in (*starts, "max_grad_norm")]
+
+    starts = {"on_device": "cpu", "my_rank": 7, "wav_dir": "", "place": "", "started": 0, "tic": 0}
 
     class Setting(Job):
+        def fit(self):
+            vars(self.brain).update(starts)
+            return super().fit()
+
         def augment(self, brain, batch):
             if self.at == 2:
                 brain.on_device, brain.my_rank, brain.wav_dir = torch.device("meta"), 0, "data"
@@ -355,7 +400,7 @@ def test_what_belongs_to_one_process_is_never_restored(tmp_path, caplog):
 
     Setting(tmp_path, at=2).preempted()
     brain = Setting(tmp_path, at=1).preempted().brain
-    assert (own(brain), brain.kept) == ([None] * 6 + [5.0], 1024.0)
+    assert (own(brain), brain.kept) == ([*starts.values(), 5.0], 1024.0)
     assert caveats(caplog) and all("`brain.max_grad_norm`" in text for text in caveats(caplog))
 
 
@@ -373,13 +418,14 @@ def test_a_scheduler_that_the_user_resets_stays_reset(tmp_path, how):
 
 class Hoarding(Job):
     def hparams(self):
-        return {"cache": torch.nn.Identity(), "head": torch.nn.Linear(1, 1), "ids": iter(range(99))}
+        (cache := torch.nn.Identity()).calls = 0
+        return {"cache": cache, "head": torch.nn.Linear(1, 1), "ids": iter(range(99))}
 
     def augment(self, brain, batch):
         cache = brain.hparams.cache
         if not getattr(cache, "is_filled", False):
             cache.table, cache.rows, cache.is_filled = torch.zeros(5 * MIB), 5 * MIB, True
-        cache.calls = getattr(cache, "calls", 0) + 1
+        cache.calls += 1
         brain.hparams.head.bias.data += 1
         return batch + cache.table[0] + 0 * next(brain.hparams.ids)
 
@@ -397,6 +443,54 @@ def test_the_rest_is_named_once_and_no_flag_outlives_its_cache(tmp_path, caplog)
     job = Saving(tmp_path, at=1).preempted()
     assert job.brain.hparams.cache.calls == 4
     assert "`hparams.cache.is_filled`" in caveats(caplog)[0]
+
+
+def switch_optimizer(brain):
+    brain.optimizer = torch.optim.SGD(brain.modules.parameters(), 0.1)
+
+
+def hook_gradient(brain):
+    brain.modules.model[0].weight.register_hook(lambda gradient: -gradient)
+
+
+@pytest.mark.parametrize("set_up", [switch_optimizer, hook_gradient])
+def test_a_flag_is_not_restored_without_what_it_stands_for(tmp_path, set_up):
+    class SettingUp(Job):
+        def augment(self, brain, batch):
+            if not getattr(brain, "is_set_up", False):
+                set_up(brain)
+                brain.is_set_up = True
+            return batch
+
+    SettingUp(tmp_path / "save", at=2).preempted()
+    resumed = SettingUp(tmp_path / "save").fit().model.state_dict()
+    assert_same(resumed, SettingUp(tmp_path / "whole", PlainBrain).fit().model.state_dict())
+
+
+def test_what_was_made_of_an_edited_hyperparameter_is_named(tmp_path, caplog):
+    def weighted(weight):
+        class Weighted(Job):
+            def hparams(self):
+                return {"weight": weight}
+
+            def augment(self, brain, batch):
+                return batch * vars(brain).setdefault("scale", torch.tensor(brain.hparams.weight))
+
+        return Weighted(tmp_path, at=2)
+
+    weighted(1.0).preempted()
+    weighted(5.0).preempted()
+    (message,) = caveats(caplog)
+    assert "hyperparameters have changed" in message and "`brain.scale`" in message
+
+
+def test_workers_that_fit_has_not_started_cost_no_checkpoint(tmp_path, caplog):
+    class Wrapping(DataLoader):
+        def __iter__(self):
+            yield from super().__iter__()
+
+    loading(lambda: (Wrapping(Samples(6), 2, num_workers=1), {}))(tmp_path, at=2).preempted()
+    assert "not started by `fit`" in caveats(caplog)[0]
 
 
 def test_many_values_share_one_budget(tmp_path, caplog):

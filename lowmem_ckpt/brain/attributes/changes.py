@@ -27,6 +27,8 @@ class Fate(str, enum.Enum):
     REMOVED = "removed"
     # It is an object that `on_stage_start` makes anew.
     REBUILT = "rebuilt"
+    # A clock's reading, a device or the like, in an attribute that the run has not started with.
+    OF_PROCESS = "of process"
     TOO_LARGE = "too large"
     LOST = "lost"
 
@@ -45,6 +47,8 @@ class Change:
     value: Any = None
     # If not, the value that it started with was changed in place.
     is_replaced: bool = True
+    # Whether the objects inside it were changed in place too.
+    is_deep: bool = False
     # Slots with the same number have referred to one object.
     number: int = 0
 
@@ -66,6 +70,8 @@ class Change:
 class Changes:
     by_path: dict[str, Change] = field(default_factory=dict)
     data: bytearray = field(default_factory=bytearray)
+    # The fingerprints of the run's hyperparameters, by path.
+    settings: dict[str, str] = field(default_factory=dict)
 
     def store(self, pairs: Iterable[tuple[Change, Slot]], budget: int) -> None:
         """Give each change its slot's value, the smallest first, for as long as there is room."""
@@ -97,7 +103,10 @@ class Changes:
 
     def pack(self) -> dict[str, torch.Tensor]:
         rows = [[getattr(c, name) for name in Change.__slots__] for c in self.by_path.values()]
-        text = json.dumps({"fields": Change.__slots__, "rows": rows}, separators=(",", ":"))
+        text = json.dumps(
+            {"fields": Change.__slots__, "rows": rows, "settings": self.settings},
+            separators=(",", ":"),
+        )
         parts = {"text": bytearray(text.encode()), "data": self.data + b"\0"}
         return {name: torch.frombuffer(part, dtype=torch.uint8) for name, part in parts.items()}
 
@@ -105,7 +114,11 @@ class Changes:
     def unpack(cls, packed: dict[str, torch.Tensor]) -> "Changes":
         table = json.loads(packed["text"].numpy().tobytes())
         rows = (Change(**dict(zip(table["fields"], row, strict=True))) for row in table["rows"])
-        return cls({change.path: change for change in rows}, bytearray(packed["data"].numpy()))
+        return cls(
+            {change.path: change for change in rows},
+            bytearray(packed["data"].numpy()),
+            table["settings"],
+        )
 
     def apply(self, changes: Iterable[Change], found: Found) -> list[Change]:
         """Return those that have no place in what was `found`."""
@@ -116,13 +129,17 @@ class Changes:
         home, failed = torch.device(found.rules.brain.device), []
 
         def value_of(change: Change, slot: Slot | None) -> Any:
+            if change.fate is Fate.OF_PROCESS:
+                return members.own_values(found.rules.brain)[change.value]
             if change.fate is Fate.REFERENCE:
                 return found.holders[change.value].obj
             encoded, live = json.loads(texts[change.number]), slot and slot.value
             if slot and not change.is_replaced and type(live) not in values.SCALARS:
                 # A tensor goes from the host into its place, with no copy on the device.
                 where = None if isinstance(live, torch.Tensor) else home
-                if values.overwrite(live, values.decode(encoded, memoryview(self.data), where)):
+                if values.overwrite(
+                    live, values.decode(encoded, memoryview(self.data), where), change.is_deep
+                ):
                     made.setdefault(change.number, live)
                     return live
             if change.number not in made:

@@ -95,7 +95,14 @@ def can_enter(obj: Any) -> bool:
 def _is_open(kind: type) -> bool:
     if issubclass(kind, types.FunctionType | types.MethodType | functools.partial | LoopedLoader):
         return True
-    is_closed = (type, types.ModuleType, torch.Tensor, torch.GradScaler, Checkpointer)
+    is_closed = (
+        type,
+        types.ModuleType,
+        torch.Tensor,
+        torch.GradScaler,
+        torch.jit.ScriptModule,
+        Checkpointer,
+    )
     # Its attributes are a part of its position, and the rest cannot be saved.
     is_iterator = hasattr(kind, "__next__") and kind.__module__.startswith("torch.")
     if is_iterator or issubclass(kind, is_closed):
@@ -165,13 +172,16 @@ def _of_module(module: torch.nn.Module, rules: Rules) -> Iterator[Member]:
         if parameter is not None:
             if id(parameter) not in rules.saved:
                 yield f".{name}", Access.NONE, name, Role.PARAMETER, parameter
-            is_trained, has_gradient = (
-                parameter.requires_grad,
-                parameter.is_leaf and parameter.grad is not None,
-            )
+            is_trained = parameter.requires_grad
             yield f".{name}.requires_grad", Access.IS_TRAINED, name, Role.STATE, is_trained
-            if has_gradient:
-                yield f".{name}.grad", Access.HAS_GRADIENT, name, Role.STATE, True
+            if parameter.is_leaf and parameter.grad is not None:
+                yield (
+                    f".{name}.grad",
+                    Access.HAS_GRADIENT,
+                    name,
+                    Role.STATE,
+                    parameter.grad.is_sparse,
+                )
     for name, buffer in buffers.items():
         if name in unsaved or id(module) not in rules.saved:
             yield f".{name}", Access.BUFFER, name, Role.STATE, buffer
@@ -237,9 +247,10 @@ def put(obj: Any, access: Access, key: Any, value: Any, rules: Rules) -> None:
     elif access is Access.IS_TRAINED:
         getattr(obj, key).requires_grad_(value)
     elif access is Access.HAS_GRADIENT:
-        # An optimizer steps for a gradient of zeros, and not for None.
+        # An optimizer steps for a gradient of zeros, and not for None. `value` is "sparse".
         if (parameter := getattr(obj, key)).grad is None:
-            parameter.grad = torch.zeros_like(parameter)
+            zeros = torch.zeros_like(parameter)
+            parameter.grad = zeros.to_sparse(1) if value else zeros
     elif access is Access.MODE:
         obj.training = rules.brain.modules.training == value
     elif access is Access.STEERING:
@@ -272,3 +283,23 @@ def is_of_this_process(key: Any, value: Any) -> bool:
     if name.endswith("rank"):  # That of a matrix is state.
         return value in (ranks.rank_and_count()[0], get_local_rank())
     return bool(_OF_THIS_PROCESS.fullmatch(name))
+
+
+def kind_in_process(key: Any, value: Any) -> str | None:
+    """For one that `is_of_this_process`: which of `own_values` a restart has in its place."""
+    if type(value) is float:
+        return min(
+            ("time", "monotonic", "perf_counter"), key=lambda c: abs(getattr(time, c)() - value)
+        )
+    if isinstance(value, torch.device):
+        return "cpu" if value.type == "cpu" else "device"
+    return "rank" if type(value) is int and str(key).endswith("rank") else None
+
+
+def own_values(brain: Any) -> dict[str, Any]:
+    return {
+        **{clock: getattr(time, clock)() for clock in ("time", "monotonic", "perf_counter")},
+        "cpu": torch.device("cpu"),
+        "device": torch.empty(0, device=brain.device).device,
+        "rank": ranks.rank_and_count()[0],
+    }

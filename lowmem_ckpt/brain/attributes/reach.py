@@ -67,6 +67,7 @@ class Found:
     rules: members.Rules
     slots: dict[str, Slot] = field(default_factory=dict)
     holders: dict[str, Holder] = field(default_factory=dict)
+    unreadable: list[str] = field(default_factory=list)
     is_whole: bool = True
 
 
@@ -75,13 +76,18 @@ class Paths:
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[str, Any]] = {}
+        self._living: dict[str, Any] = {}
 
     def note(self, holders: Iterable[Holder]) -> None:
         for holder in (holder for holder in holders if not self.of(holder.obj)):
             try:
-                self._known[id(holder.obj)] = holder.path, weakref.ref(holder.obj)
+                self._living[holder.path] = weakref.ref(holder.obj)
+                self._known[id(holder.obj)] = holder.path, self._living[holder.path]
             except TypeError:
                 self._known[id(holder.obj)] = holder.path, type(holder.obj)
+
+    def is_taken(self, path: str) -> bool:
+        return path in self._living and self._living[path]() is not None
 
     def of(self, obj: object) -> str | None:
         path, proof = self._known.get(id(obj), (None, None))
@@ -108,7 +114,11 @@ class Search:
                 if members.can_enter(root := private.unwrapped(root)):
                     self._enter(root, path, None, isinstance(root, torch.nn.Module))
             while queue := self._modules or self._others:
-                self._visit(queue.popleft(), is_module=queue is self._modules)
+                holder = queue.popleft()
+                try:
+                    self._visit(holder, is_module=queue is self._modules)
+                except Exception:  # No object may stop training by being looked at.
+                    self._found.unreadable.append(holder.path)
         return self._found
 
     def _enter(self, obj: Any, path: str, parent: Slot | None, is_child: bool) -> Holder | None:
@@ -117,8 +127,9 @@ class Search:
             if len(holders) >= MAX_OBJECTS:
                 self._found.is_whole = False
                 return None
-            path = self._paths.of(obj) or path
-            while path in holders:  # It has taken the place of one that lives on.
+            path = (own := self._paths.of(obj)) or path
+            # It may have taken the place of one that lives on.
+            while path in holders or (path != own and self._paths.is_taken(path)):
                 path += "'"
             owner = self._rules.owners.get(id(obj), parent.holder.owner if parent else None)
             self._by_id[id(obj)] = holders[path] = Holder(obj, path, owner, parent)

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Iterable, Iterator
 
-from lowmem_ckpt.brain.attributes import members, reach
+from lowmem_ckpt.brain.attributes import members, reach, values
 from lowmem_ckpt.brain.attributes.changes import BUDGET, SMALL, Change, Changes, Fate
 from lowmem_ckpt.brain.attributes.members import Access, Role
 from lowmem_ckpt.brain.attributes.reach import Found, Kind, Slot
@@ -17,6 +17,8 @@ class Cause(enum.Enum):
     NO_DATA = enum.auto()
     NO_RECOVERABLE = enum.auto()
     TOO_MANY = enum.auto()
+    UNREADABLE = enum.auto()
+    DERIVED = enum.auto()
     AFTER_THE_SAVE = enum.auto()
     DIFFERS = enum.auto()
     KEPT = enum.auto()
@@ -34,8 +36,11 @@ def take(scope: Scope, is_epoch_over: bool, budget: int) -> tuple[Changes, Findi
     scope.baseline.latest = {path: slot.mark for path, slot in found.slots.items()}
     slots = (slot for path, slot in found.slots.items() if path not in unneeded)
     changes = _changes(scope, slots, found, budget)
-    findings = _unsaved(scope, changes, found)
-    changes.by_path.update((change.path, change) for change in _removals(scope, found))
+    changes.settings = scope.baseline.settings
+    findings = {**_unsaved(scope, changes, found), Cause.UNREADABLE: found.unreadable}
+    changes.by_path.update(
+        (change.path, change) for change in list(_removals(scope, found, changes))
+    )
     return changes, findings if found.is_whole else {**findings, Cause.TOO_MANY: []}
 
 
@@ -63,7 +68,8 @@ def _changes(scope: Scope, slots: Iterable[Slot], found: Found, budget: int) -> 
         # A generator's state is saved in any case, since it may not have been seeded.
         if start and start.mark == slot.mark and slot.kind is not Kind.GENERATOR:
             continue
-        if slot.role is Role.SAVED or members.is_of_this_process(slot.key, slot.value):
+        is_of_process = members.is_of_this_process(slot.key, slot.value)
+        if slot.role is Role.SAVED or (is_of_process and start and start.text != "None"):
             continue
         above = [ancestor.path for ancestor in reach.ancestors(slot)]
         if any(
@@ -74,7 +80,13 @@ def _changes(scope: Scope, slots: Iterable[Slot], found: Found, budget: int) -> 
         change = changes.by_path[slot.path] = Change.of(slot, start and start.text)
         change.is_replaced = not (is_in_rebuilt or (start and start.identity == id(slot.value)))
         is_fixed = slot.access is Access.NONE and change.is_replaced
-        if slot.kind is Kind.GENERATOR:
+        change.is_deep = bool(
+            start and start.inner_identity == values.inner_identity(slot.value) != 0
+        )
+        if is_of_process:
+            change.fate = Fate.REBUILT if is_in_rebuilt else Fate.OF_PROCESS
+            change.mark, change.value = "", members.kind_in_process(slot.key, slot.value)
+        elif slot.kind is Kind.GENERATOR:
             storable += [(change, slot)] if start or is_in_rebuilt else []
         elif is_in_rebuilt and (slot.kind is not Kind.PLAIN or slot.access is Access.NONE):
             change.fate = Fate.REBUILT
@@ -89,10 +101,14 @@ def _changes(scope: Scope, slots: Iterable[Slot], found: Found, budget: int) -> 
     return changes
 
 
-def _removals(scope: Scope, found: Found) -> Iterator[Change]:
+def _removals(scope: Scope, found: Found, changes: Changes) -> Iterator[Change]:
     for path, start in scope.baseline.starts.items():
         is_removable = start.access in (Access.ATTRIBUTE, Access.ITEM) and type(start.key) is str
         if is_removable and path not in found.slots and (holder := found.holders.get(start.holder)):
+            # Otherwise it is another object, which has merely taken the path.
+            leading = [holder.parent, *reach.ancestors(holder.parent)] if holder.parent else []
+            if holder.path in found.unreadable or any(s.path in changes.by_path for s in leading):
+                continue
             place = holder.path, start.access, start.key, holder.owner
             yield Change(path, *place, start.text, "", Fate.REMOVED)
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from speechbrain.utils import checkpoints
+from speechbrain.utils.metric_stats import MetricStats
 
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.brain import private
-from lowmem_ckpt.brain.attributes import values
+from lowmem_ckpt.brain.attributes import members, values
 from lowmem_ckpt.brain.attributes.members import Access, Rules
 from lowmem_ckpt.brain.attributes.reach import Found, Kind, Paths, Search, Slot
 from lowmem_ckpt.brain.attributes.values import Mark
@@ -24,6 +25,7 @@ class Start(NamedTuple):
     # What a checkpoint notes of it.
     text: str
     identity: int
+    inner_identity: int
     holder: str
     access: Access
     key: Any
@@ -34,6 +36,7 @@ class Baseline:
     """It holds fingerprints only, and lasts from one `fit` to the next."""
 
     starts: dict[str, Start] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
     paths: Paths = field(default_factory=Paths)
     # As the last save, or the end of `fit`, has found them.
     latest: dict[str, Mark] = field(default_factory=dict)
@@ -50,11 +53,21 @@ class Baseline:
                 is_mixed = was_trained and type(slot.value) not in values.SCALARS
                 mark, text = (Mark(""), ANY_START) if is_mixed else (slot.mark, slot.mark.text)
                 place = slot.holder.path, slot.access, slot.key
-                self.starts[path] = Start(mark, text, id(slot.value), *place)
+                self.starts[path] = Start(
+                    mark, text, id(slot.value), values.inner_identity(slot.value), *place
+                )
+                if slot.holder.path == "hparams" and _is_setting(slot):
+                    self.settings[path] = text
         self.paths.note(found.holders.values())
 
     def text_at(self, path: str) -> str | None:
         return self.starts[path].text if path in self.starts else None
+
+
+def _is_setting(slot: Slot) -> bool:
+    """To train for longer, or elsewhere, changes nothing that has been computed."""
+    is_own = members.is_of_this_process(slot.key, slot.value)
+    return slot.kind is Kind.PLAIN and not is_own and slot.key != "number_of_epochs"
 
 
 class Scope:
@@ -116,8 +129,9 @@ class Scope:
             # A flag may say the same of a new object.
             has_flag = any(value is True for value in changed.values())
             for name, value in changed.items():
-                is_again = type(before.get(name)) is type(value)
-                if not values.is_plain(value) and (is_again or not has_flag):
+                is_again = type(before.get(name)) is type(value) or isinstance(value, MetricStats)
+                is_data = values.is_plain(value) and not members.is_of_this_process(name, value)
+                if not is_data and (is_again or not has_flag):
                     self.rebuilt[f"brain.{name}"] = is_of_training
             before.clear()
 

@@ -24,6 +24,7 @@ _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections
 CONTAINERS = {kind: kind.__name__ for kind in (*_SEQUENCES, *_MAPPINGS)}
 _BY_NAME: dict[str, Any] = {name: kind for kind, name in CONTAINERS.items()}
 _LEAVES = (bytes, complex, range, np.generic, np.ndarray, enum.Enum, torch.dtype)
+_MUTABLE = frozenset([list, set, collections.deque, torch.Tensor, np.ndarray, *_MAPPINGS])
 _FACTORIES = (int, float, list, dict, set, str)
 
 _SAMPLES = 32
@@ -246,11 +247,26 @@ def _enum(module: str, name: str) -> Any:
     return found if isinstance(found, enum.EnumMeta) else None
 
 
-def overwrite(live: Any, value: Any) -> bool:
+def inner_identity(value: Any, depth: int = 0) -> int:
+    """It stays the same for as long as the objects inside a small container are not replaced."""
+    if type(value) not in (dict, list) or len(value) > _SAMPLES * 8 or depth > 2:
+        return 0
+    items = value.items() if type(value) is dict else enumerate(value)
+    inner = [(k, id(v), inner_identity(v, depth + 1)) for k, v in items if type(v) in _MUTABLE]
+    return hash(tuple(inner)) if inner else 0
+
+
+def overwrite(live: Any, value: Any, is_deep: bool = False) -> bool:
     """Change `live` in place, for all who refer to it. Return False if that is not possible."""
     kind = type(live)
     if kind is not type(value):
         return False
+    if is_deep and kind in (dict, list):
+        for key in (
+            live.keys() & value.keys() if kind is dict else range(min(len(live), len(value)))
+        ):
+            if overwrite(live[key], value[key], is_deep):
+                value[key] = live[key]
     if kind in (torch.Tensor, np.ndarray):
         if (live.shape, live.dtype) != (value.shape, value.dtype):
             return False
