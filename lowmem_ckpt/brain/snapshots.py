@@ -470,7 +470,9 @@ def _by_name(items: Mapping[Any, Any]) -> dict[Any, Any]:
 def _walk(
     path: str, obj: Any, seen: set[int], with_data: bool, depth: int
 ) -> Iterator[tuple[str, Any]]:
-    if isinstance(obj, str | int | float | torch.Tensor | None) or id(obj) in seen:
+    if type(obj) in weakref.ProxyTypes or id(obj) in seen:
+        return
+    if isinstance(obj, str | int | float | torch.Tensor | None):
         return
     if depth > _MAX_DEPTH or (isinstance(obj, _DATA) and not with_data):
         return

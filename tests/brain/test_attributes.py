@@ -5,6 +5,7 @@ import enum
 import functools
 import random
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -311,6 +312,7 @@ class WithOddObjects(Job):
         settings = {"noise": {"level": 0.0}}
         return {
             "traced": torch.jit.trace(torch.nn.Linear(4, 4).requires_grad_(False), torch.ones(4)),
+            "gone": weakref.proxy(torch.nn.Tanh()),
             "lazy": torch.nn.LazyLinear(2),
             "settings": settings,
             "noise": settings["noise"],

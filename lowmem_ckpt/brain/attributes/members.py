@@ -9,6 +9,7 @@ import re
 import sys
 import time
 import types
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -151,7 +152,8 @@ def _attributes(obj: Any, left_out: set[str] | frozenset[str]) -> Iterator[Membe
         found = {**found, **{name: getattr(obj, name) for name in slots if hasattr(obj, name)}}
     # They come into being in another order after a restart.
     for name in sorted(found.keys() - left_out - derived, key=str):
-        yield f".{name}", Access.ATTRIBUTE, name, Role.STATE, found[name]
+        if type(found[name]) not in weakref.ProxyTypes:  # A dead one raises at any question.
+            yield f".{name}", Access.ATTRIBUTE, name, Role.STATE, found[name]
 
 
 @functools.lru_cache(maxsize=4096)
