@@ -8,7 +8,7 @@ import pytest
 import torch
 from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
 
-pytest.register_assert_rewrite("tests.support", "tests.crashes.processes")
+pytest.register_assert_rewrite("tests.support", "tests.crashes.processes", "tests.crashes.training")
 
 # These save thousands of times, and would spend most of that waiting for the disk's journal.
 IN_MEMORY = (

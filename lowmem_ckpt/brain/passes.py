@@ -71,7 +71,7 @@ def open_loader(
     name: str, loader: Any, snapshots: Snapshots, scope: Scope, workers: Workers
 ) -> Iterator[Any]:
     with (
-        workers.starting(loader, lambda: scope.generators_of(name)),
+        workers.starting(loader, lambda: scope.generators_of(loader)),
         preemption.shielding_workers(loader),
         snapshots.starting_workers(name, loader),
     ):

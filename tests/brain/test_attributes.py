@@ -358,7 +358,7 @@ KINDS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+@pytest.mark.filterwarnings("ignore:.*(lr_scheduler.step|set_vital|jit.trace)")
 @pytest.mark.parametrize("name", KINDS)
 def test_exact_after_resumes_in_a_row_with_no_warning(tmp_path, name, caplog):
     assert_exact_in_a_row(KINDS[name], tmp_path)

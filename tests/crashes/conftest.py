@@ -2,8 +2,6 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("tests.crashes.training")
-
 
 @pytest.fixture
 def root(tmp_path):

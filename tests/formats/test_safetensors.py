@@ -300,7 +300,7 @@ def test_an_edit_with_the_library_is_logged_and_loaded(tmp_path, keep_metadata, 
         taken = load(tmp_path, model=(other := mlp()))
     assert taken == latest
     assert_same(other.state_dict(), {**model.state_dict(), "0.bias": torch.zeros(8)})
-    assert "model.ckpt" in caplog.text and "damaged" not in caplog.text
+    assert "model.ckpt was edited" in caplog.text and "is damaged" not in caplog.text
 
 
 def test_surgery_counts_over_the_metadata_that_was_passed_on(tmp_path):

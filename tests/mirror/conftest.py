@@ -8,7 +8,7 @@ from benchmarks.buckets.proxy import Proxy
 from lowmem_ckpt import background
 from lowmem_ckpt.store.mirror import syncing
 
-pytest.register_assert_rewrite("tests.mirror.support", "tests.crashes.training")
+pytest.register_assert_rewrite("tests.mirror.support")
 _numbers = itertools.count()
 
 

@@ -54,7 +54,7 @@ class WordBrain(Brain):
         return torch.nn.functional.cross_entropy(logits.mT, batch.words.data.roll(1, 1))
 
     def on_stage_end(self, stage, stage_loss, epoch=None):
-        self.hparams.epochs.append(epoch)
+        self.hparams.note_epoch(epoch)
         self.checkpointer.save_and_keep_only(name=str(epoch), num_to_keep=2)
 
 
@@ -66,7 +66,7 @@ def fit(folder, epochs):
     options = {"device": "cpu", "distributed_backend": "gloo", "noprogressbar": True}
     options["find_unused_parameters"] = True  # Otherwise DDP rounds differently after each start.
     brain = WordBrain(
-        {"model": model}, torch.optim.AdamW, {"epochs": trained}, options, checkpointer
+        {"model": model}, torch.optim.AdamW, {"note_epoch": trained.append}, options, checkpointer
     )
     brain.fit(
         counter, DynamicItemDataset(data, [], ["words"]), train_loader_kwargs={"batch_size": 2}

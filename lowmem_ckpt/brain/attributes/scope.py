@@ -100,19 +100,20 @@ class Scope:
             {"epoch_counter": self._counter, **recoverables},
         )
 
-    def _search_loader(self, name: str) -> Found:
+    def _search_data(self, roots: dict[str, Any]) -> Found:
         rules = self._rules()
         rules.goes_everywhere = False
-        return Search(rules, self.baseline.paths).run({name: self._loaders.get(name)})
+        return Search(rules, self.baseline.paths).run(roots)
 
     def steers_order(self) -> Callable[[Slot], bool]:
         """Return a test for the slots that the order of training batches may depend on."""
-        parts = {id(holder.obj) for holder in self._search_loader("train_set").holders.values()}
+        holders = self._search_data({"train_set": self._loaders["train_set"]}).holders
+        parts = {id(holder.obj) for holder in holders.values()}
         return lambda slot: slot.kind is Kind.GENERATOR or id(slot.holder.obj) in parts
 
-    def generators_of(self, loader: str) -> list[Any]:
+    def generators_of(self, loader: Any) -> list[Any]:
         """Those that its workers get copies of."""
-        slots = self._search_loader(loader).slots.values()
+        slots = self._search_data({"data": (loader.dataset, loader.collate_fn)}).slots.values()
         found = {id(slot.value): slot.value for slot in slots if slot.kind is Kind.GENERATOR}
         return [g for g in found.values() if str(getattr(g, "device", "cpu")) == "cpu"]
 
