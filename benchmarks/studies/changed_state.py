@@ -25,8 +25,8 @@ def run(settings: Settings, work_dir: Path) -> Study:
     rows = [
         ("finding and packing the changed state, for each save", data["finding"]),
         (
-            "the rest of `RESUME.pt`, most of it the sampler's plan",
-            data["record"] - data["finding"],
+            "all that `RESUME.pt` holds",
+            data["record"],
         ),
         ("the start of an epoch", data["epoch"]),
         ("a training step", data["step"]),
@@ -45,7 +45,7 @@ def run(settings: Settings, work_dir: Path) -> Study:
     return Study(text, verdicts, data)
 
 
-def _best(action: Any, count: int = 5) -> float:
+def _best(action: Any, count: int = 9) -> float:
     times = []
     for _ in range(count):
         started = time.perf_counter()

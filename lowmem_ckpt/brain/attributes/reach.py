@@ -23,7 +23,8 @@ from lowmem_ckpt.cleanup import collector_paused
 
 MAX_OBJECTS = 20_000
 
-_FLAGS = values.mark_of(False), values.mark_of(True)
+_REPEATED = (bool, int, type(None))
+_mark_repeated = functools.lru_cache(maxsize=1024, typed=True)(values.mark_of)
 _ever_new = itertools.count(1)
 
 
@@ -142,8 +143,8 @@ class Search:
             slots[prefix + label] = slot = Slot(holder, prefix + label, access, key, role, value)
             if role is Role.PARAMETER:
                 slot.kind, slot.mark = Kind.OPAQUE, _mark_parameter(value)
-            elif type(value) is bool:  # Half of all.
-                slot.mark = _FLAGS[value]
+            elif type(value) in _REPEATED:  # Nearly all.
+                slot.mark = _mark_repeated(value)
             elif access is not Access.CHILD and (mark := self._plain_mark(value)):
                 slot.mark = mark
             elif snapshots.is_generator(value):

@@ -8,6 +8,9 @@ from lowmem_ckpt.brain.attributes.changes import BUDGET, SMALL, Change, Changes,
 from lowmem_ckpt.brain.attributes.members import Access, Role
 from lowmem_ckpt.brain.attributes.reach import Found, Kind, Slot
 from lowmem_ckpt.brain.attributes.scope import Scope
+from lowmem_ckpt.cleanup import collector_paused
+
+_REMOVABLE = (Access.ATTRIBUTE, Access.ITEM)
 
 
 class Cause(enum.Enum):
@@ -28,6 +31,7 @@ class Cause(enum.Enum):
 Findings = dict[Cause, list[str]]
 
 
+@collector_paused()
 def take(scope: Scope, is_epoch_over: bool, budget: int) -> tuple[Changes, Findings]:
     unneeded = {
         path for path, of_training in scope.rebuilt.items() if is_epoch_over or not of_training
@@ -103,8 +107,9 @@ def _changes(scope: Scope, slots: Iterable[Slot], found: Found, budget: int) -> 
 
 def _removals(scope: Scope, found: Found, changes: Changes) -> Iterator[Change]:
     for path, start in scope.baseline.starts.items():
-        is_removable = start.access in (Access.ATTRIBUTE, Access.ITEM) and type(start.key) is str
-        if is_removable and path not in found.slots and (holder := found.holders.get(start.holder)):
+        if path in found.slots or type(start.key) is not str:
+            continue
+        if start.access in _REMOVABLE and (holder := found.holders.get(start.holder)):
             # Otherwise it is another object, which has merely taken the path.
             leading = [holder.parent, *reach.ancestors(holder.parent)] if holder.parent else []
             if holder.path in found.unreadable or any(s.path in changes.by_path for s in leading):

@@ -27,7 +27,7 @@ _LEAVES = (bytes, complex, range, np.generic, np.ndarray, enum.Enum, torch.dtype
 _MUTABLE = frozenset([list, set, collections.deque, torch.Tensor, np.ndarray, *_MAPPINGS])
 _FACTORIES = (int, float, list, dict, set, str)
 
-_SAMPLES = 32
+_SAMPLES, _MANY_SAMPLES = 32, 32768
 _MAX_DEPTH = 16
 # Up to these sizes every item or byte counts for a fingerprint, and beyond them a sample.
 _ALL_TYPES, _ALL_ITEMS, _ALL_BYTES = 1000, 1024 * 1024, 4 * 1024 * 1024
@@ -126,7 +126,7 @@ def _mark_container(value: Any, samples: int, depth: int) -> Mark:
     if count > samples and depth < 2:
         with contextlib.suppress(TypeError, ValueError):
             if {*map(type, chosen)} <= SCALARS:
-                local ^= hash(tuple(items))
+                local ^= hash(tuple(_sample(items, count, _MANY_SAMPLES)))
             elif size <= _ALL_ITEMS:
                 local ^= zlib_ng.crc32(marshal.dumps(value, 2))
     # The order of a set differs from process to process.
@@ -138,7 +138,9 @@ def _sample(items: Iterable[Any], count: int, wanted: int) -> list[Any]:
     step = -(-count // wanted)
     if isinstance(items, list | tuple):
         return list(items[::-step])
-    if count > _ALL_ITEMS // 32 and not isinstance(items, _SETS):  # To step through takes too long.
+    if (
+        count > _MANY_SAMPLES and wanted < _MANY_SAMPLES and not isinstance(items, _SETS)
+    ):  # To step through takes too long.
         ends = items, reversed(items)  # type: ignore[call-overload]
         return [item for end in ends for item in itertools.islice(end, wanted // 2)]
     return list(itertools.islice(items, 0, None, step))
