@@ -8,6 +8,7 @@ import torch
 from speechbrain.utils import checkpoints
 
 import lowmem_ckpt
+from benchmarks.buckets.soak import count_lost
 from benchmarks.soak.check import LEFTOVERS, LOST, MIXED, NOTHING, find_fault
 from benchmarks.soak.training import NAMED, TIMESTAMPED, Training
 
@@ -106,3 +107,12 @@ def test_the_command_kills_counts_and_fails_with_lowmem_ckpt(tmp_path):
     ], process.stderr
     assert "| SpeechBrain | 2 |" in process.stdout
     assert not any(tmp_path.iterdir())
+
+
+def test_the_soak_of_the_mirror_counts_a_checkpoint_that_nothing_outdoes():
+    best, latest = {"unixtime": 1, "loss": 1}, {"unixtime": 3, "loss": 5}
+    acknowledged = [best, {"unixtime": 2, "loss": 9}, latest, named := {"unixtime": 2}]
+    assert count_lost(acknowledged, [best, latest, named]) == 0
+    assert (
+        count_lost(acknowledged, [latest, named]) == count_lost(acknowledged, [best, latest]) == 1
+    )

@@ -64,7 +64,8 @@ def can_trace():
 
 
 def test_every_study_runs(tmp_path, source):  # noqa: F811
-    can_run = {"feed": has_stand_in(), "system_calls": can_trace(), "buckets": False}
+    can_run = {"feed": has_stand_in(), "system_calls": can_trace()}
+    can_run["buckets"] = False  # It needs MinIO, and takes minutes.
     names = [name for name in studies.NAMES if can_run.get(name, True)]
     # A folder goes before a model of the same name on the hub.
     (tmp_path / WAV2VEC2).parent.mkdir()

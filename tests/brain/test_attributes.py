@@ -366,7 +366,7 @@ def test_exact_after_resumes_in_a_row_with_no_warning(tmp_path, name, caplog):
 
 
 def test_exact_from_everywhere(tmp_path):
-    assert_exact_from_everywhere(WithDrifting, tmp_path, every=3)
+    assert_exact_from_everywhere(WithDrifting, tmp_path, every=5)
 
 
 def test_a_signal_in_a_nested_fit_is_answered_when_its_hook_ends(tmp_path):

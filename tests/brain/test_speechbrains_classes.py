@@ -172,7 +172,7 @@ KINDS = {
 
 
 # `make resume-sweep` takes them all.
-SAMPLE = ("LiGRU", "SLiGRU", "Gumbel", "Augmenter", "BatchNorm1d, no recoverable", "Plateau")
+SAMPLE = ("LiGRU", "SLiGRU", "BatchNorm1d, no recoverable", "Plateau")
 
 
 @pytest.mark.parametrize("name", KINDS if os.environ.get("WHOLE_SWEEP") else SAMPLE)

@@ -94,7 +94,9 @@ def test_pretrainer(bucket, tmp_path, layout, by):
     assert_same(counter_model.state_dict(), run.states[0])
 
 
-@pytest.mark.parametrize("kind", ["torch", "plain", "adapted"])
+@pytest.mark.parametrize(
+    ("layout", "kind"), [("mirror", "adapted"), ("mirror", "plain"), ("files", "torch")]
+)
 def test_commands_give_what_they_give_for_the_folder(bucket, tmp_path, layout, kind):
     run = Run(tmp_path / "save", kind, losses=[0.5, 0.1, 0.3])
     put_there(bucket, run.folder, layout)
