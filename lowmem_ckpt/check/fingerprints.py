@@ -31,7 +31,7 @@ _SEQUENCES = (list, tuple, collections.deque)
 _SCALARS = (numbers.Number, str, bytes, enum.Enum, type(None), np.generic, os.PathLike)
 _OPAQUE = (types.ModuleType, logging.Logger, Checkpointer)
 # The bookkeeping of loaders and of a resume.
-_SKIPPED_PREFIXES = ("__", "_lowmem", "_speechbrain", "_iterator", "_abc_")
+_SKIPPED_PREFIXES = ("__", "_lowmem", "_speechbrain", "_iterator", "_abc_", "_exec_order")
 
 Named = tuple[str, Any]
 

@@ -1,6 +1,7 @@
 """Finds, during a save, what would make its checkpoint useless."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from lowmem_ckpt.streaming.options import StreamOptions
 
 # One bad batch spoils these for good, even if its step is skipped. Other buffers may hold anything.
 _STATISTICS = ("running_mean", "running_var")
+_VALUES_AT_ONCE = 1 << 20
 # Its hook reads its file itself, with no limits.
 _ALIGNER = "speechbrain.alignment.aligner"
 
@@ -54,21 +56,55 @@ class Inspection:
                 if isinstance(error, UnsafeCheckpointError):
                     self.flaws.append(Flaw(path.name, UNLOADABLE, str(error).rstrip(".")))
 
-    def check_weights(self, obj: Any, path: Path, watch: Watch, written: float = math.inf) -> None:
-        """Settle what `watch` has not. Frozen weights are passed over if the file is too small."""
+    def check_weights(
+        self,
+        obj: Any,
+        path: Path,
+        watch: Watch,
+        written: float = math.inf,
+        states: Sequence[Any] = (),
+    ) -> None:
+        """Settle what `watch` has not. Frozen weights are passed over if the file is too small.
+
+        Given the `states` that were written, only what is in them counts.
+        """
         weights = watch.in_doubt()
         frozen = [w for w in weights if not w.requires_grad and isinstance(w, torch.nn.Parameter)]
         if frozen and sum(w.numel() * w.itemsize for w in frozen if _is_plain(w)) > written:
             weights = [w for w in weights if w.requires_grad or type(w) is torch.Tensor]
         shards = [w if type(w) in PLAIN_TYPES else local_tensor(w) for w in weights]
-        if found := set(map(id, finiteness.non_finite(filter(_is_plain, shards), self._options))):
-            spoilt = {id(w) for w, shard in zip(weights, shards, strict=True) if id(shard) in found}
-            keys = (
-                k for k, w in (*obj.named_parameters(), *obj.named_buffers()) if id(w) in spoilt
-            )
-            more = f" (and {len(spoilt) - 1:,} more)" if len(spoilt) > 1 else ""
-            cause = f"{next(keys, 'a parameter')} holds NaN or inf{more}"
-            self.flaws.append(Flaw(path.name, NON_FINITE, cause))
+        found = set(map(id, finiteness.non_finite(filter(_is_plain, shards), self._options)))
+        spoilt = {
+            id(weight)
+            for weight, shard in zip(weights, shards, strict=True)
+            # Where no training has put it, +inf may be a bound, or a variance beyond float16.
+            if id(shard) in found and (weight.requires_grad or _has_nan(shard))
+        }
+        named = (*obj.named_parameters(), *obj.named_buffers()) if spoilt else ()
+        if keys := [key for key, w in named if id(w) in spoilt and _is_saved(key, w, states)]:
+            more = f" (and {len(keys) - 1:,} more)" if len(keys) > 1 else ""
+            self.flaws.append(Flaw(path.name, NON_FINITE, f"{keys[0]} holds NaN or inf{more}"))
+
+
+def _has_nan(tensor: torch.Tensor) -> bool:
+    parts = tensor.detach().reshape(-1).split(_VALUES_AT_ONCE)
+    return any(part.cpu().isnan().any() for part in parts)
+
+
+def _is_saved(key: str, weight: torch.Tensor, states: Sequence[Any]) -> bool:
+    """A hook of the state dict may have dropped it, or else renamed or copied it."""
+    if not states or type(weight) not in PLAIN_TYPES:
+        return True
+    items = [item for state in states if isinstance(state, dict) for item in state.items()]
+    return any(
+        name == key
+        or (
+            type(value) in PLAIN_TYPES
+            and value.layout is torch.strided
+            and value.data_ptr() == weight.data_ptr()
+        )
+        for name, value in items
+    )
 
 
 def _is_parsed_on_load(recoverable: Recoverable) -> bool:

@@ -332,7 +332,7 @@ class Save:
                 written += prepared.nbytes
             if frozen.left_out(state_dict):
                 self._notes.setdefault(target, {})["partial"] = True
-        self._inspection.check_weights(obj, path, watch, written)
+        self._inspection.check_weights(obj, path, watch, written, [state for _, state in states])
 
     def _take(self, path: Path, prepared: Prepared, stream: StreamOptions) -> None:
         if self._in_background:

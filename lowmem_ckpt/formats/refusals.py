@@ -24,14 +24,15 @@ def refusal_of(state: Any, draft: Draft) -> str | None:
     for place, value in () if draft.is_plain else _leaves(state, (), set()):
         if isinstance(value, torch.Tensor) and value.is_meta:
             return (
-                f"{name_of(place)} is on the meta device, so the file has no data for it. Save "
-                "the model before you offload it, or remove the offloading hooks first"
+                f"{name_of(place)} is on the meta device, so the file has no data for it, and "
+                "fits only a model that has none either. Save the model before you offload it, or "
+                "remove the offloading hooks first"
             )
         is_suspect = cause and (type(value) not in _HARMLESS or getattr(value, "__dict__", None))
         if is_suspect and (own := _parse(value, torch_writer.draft(value))):
             return (
-                f"{name_of(place)} is of type {type(value).__qualname__}: {own}. Or put tensors "
-                "and plain values into the state dict in its place"
+                f"{name_of(place)} is of type {type(value).__qualname__}: {own}. That may take "
+                "several names. It is simpler to put tensors and plain values into the state dict"
             )
     return cause
 

@@ -29,6 +29,7 @@ class Model(torch.nn.Module):
         self.linear, self.norm = torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3)
         self.register_buffer("mask", torch.tensor([math.nan, math.inf, -math.inf]))
         self.transitions = torch.nn.Parameter(torch.tensor([0.0, -math.inf]))
+        self.bound = torch.nn.Parameter(torch.tensor([math.inf]), requires_grad=False)
         self.extra = None
 
     def get_extra_state(self):
@@ -273,3 +274,14 @@ def test_prune_keeps_the_good_ones(diverged):
     diverged.save(0.1, keep=9)
     call("prune", diverged.root, "--best", 1, "--min-key", "loss", "--apply")
     assert diverged.left() == [2, 5]
+
+
+def test_nan_in_a_parameter_that_is_not_saved_is_no_flaw(tmp_path):
+    def drop(module, state, *_):
+        del state["bias"]
+
+    model = torch.nn.Linear(2, 2)
+    model.bias.data[0] = math.nan
+    assert flaws_of(tmp_path / "whole", model)
+    model.register_state_dict_post_hook(drop)
+    assert not flaws_of(tmp_path / "without", model)
