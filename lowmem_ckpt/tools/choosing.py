@@ -2,18 +2,24 @@
 
 import contextlib
 import logging
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from lowmem_ckpt import storage
-from lowmem_ckpt.errors import UsageError, damaged
+from lowmem_ckpt.errors import CheckpointError, UsageError, damaged
 from lowmem_ckpt.formats.kinds import is_sharded_folder
+from lowmem_ckpt.storage.interface import Listed
+from lowmem_ckpt.storage.urls import absolute
 from lowmem_ckpt.store import health, meta
 from lowmem_ckpt.store.checkpoint import PREFIX, StoredCheckpoint, files_of
 from lowmem_ckpt.store.flaws import non_finite
 from lowmem_ckpt.store.retention import LATEST, Order, is_average, rank
 
 logger = logging.getLogger(__name__)
+
+# A hint must stay cheap in a folder that holds a corpus.
+_MAX_SUBFOLDERS = 100
 
 
 def is_one_file(path: Path) -> bool:
@@ -43,12 +49,77 @@ def checkpoints_in(path: Path, may_be_empty: bool = False) -> list[StoredCheckpo
 
 
 def none_in(path: Path) -> str:
-    for folder in (path / name for name in sorted(storage.listing(path))):
-        with contextlib.suppress(OSError):
-            names = [name for name in storage.listing(folder) if name.startswith(PREFIX)]
-            if any(storage.exists(folder / name / meta.FILE_NAME) for name in names):
-                return f"{path} holds no checkpoints. {folder} does."
-    return f"{path} holds no checkpoints."
+    return f"{path} holds no checkpoints. {why_none(path) or ''}".rstrip()
+
+
+def why_none(path: Path) -> str | None:
+    """Return the likely cause of a folder listing no checkpoint, with the remedy. Never raise."""
+    names = _listing(path)
+    if meta.FILE_NAME in names:
+        return f"It is itself a checkpoint. Use the folder that holds it, {absolute(path).parent}."
+    inner = _subfolders(path, names)
+    for folder, content in inner.items():
+        if meta.FILE_NAME in content and not folder.name.startswith(PREFIX):
+            name = f"{PREFIX}+{re.sub(f'(?i)^{PREFIX}[+_-]', '', folder.name)}"
+            return (
+                f"{folder} is a checkpoint, but is passed over because its name does not start "
+                f"with {PREFIX}. Rename it to {name}."
+            )
+    if below := [folder for folder, content in inner.items() if _has_checkpoint(folder, content)]:
+        if len(below) == 1:
+            return f"There are checkpoints one level down, in {below[0]}. Use that folder."
+        return (
+            f"There are checkpoints one level down, in {below[0]} and {len(below) - 1} more. Use "
+            "one of those folders."
+        )
+    for folder, content in {path: names, **inner}.items():
+        # A Pretrainer collects its files as links, often in this very folder.
+        if files := files_of(folder, sorted(n for n in content if not content[n].is_link)):
+            return (
+                f"{folder} has {min(files.values()).name} but no {meta.FILE_NAME}, so it is no "
+                f"checkpoint. Copy the whole {PREFIX}+… folder, or load weights alone with a "
+                "Pretrainer."
+            )
+    return None
+
+
+def _listing(folder: Path) -> dict[str, Listed]:
+    with contextlib.suppress(CheckpointError, OSError, ValueError):
+        return storage.listing(folder)
+    return {}
+
+
+def _subfolders(path: Path, names: Mapping[str, Listed]) -> dict[Path, dict[str, Listed]]:
+    """The first few, with their content. What a killed save has left is hidden."""
+    visible = sorted(name for name in names if names[name].is_folder and name[0] != ".")
+    return {path / name: _listing(path / name) for name in visible[:_MAX_SUBFOLDERS]}
+
+
+def _has_checkpoint(folder: Path, names: Mapping[str, Listed]) -> bool:
+    candidates = (name for name in names if name.startswith(PREFIX) and names[name].is_folder)
+    return any(meta.FILE_NAME in _listing(folder / name) for name in candidates)
+
+
+def folder_of_run(path: Path) -> Path | None:
+    """Return `path` if it holds checkpoints, or else its only subfolder that does, as `save`."""
+    names = _listing(path)
+    if meta.FILE_NAME in names:
+        return None
+    if _has_checkpoint(path, names):
+        return path
+    if files_of(path, names):
+        return None
+    below = [f for f, content in _subfolders(path, names).items() if _has_checkpoint(f, content)]
+    return below[0] if len(below) == 1 else None
+
+
+def best_in(folder: Path, order: Order) -> StoredCheckpoint:
+    """Return the one that a load by this order takes."""
+    ranked = best_first(checkpoints_in(folder), order)
+    if not ranked:
+        key = "" if order is LATEST else f' with "{order.by}"'
+        raise CheckpointError(f"Every checkpoint{key} in {folder} is damaged.")
+    return ranked[0]
 
 
 def require_known(names: Sequence[str], known: Collection[str], where: object) -> None:

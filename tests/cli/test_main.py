@@ -34,7 +34,7 @@ def test_misuse(command, tmp_path):
     assert "--bogus" in fails(command, tmp_path, *COMMANDS[command], "--bogus")
     if command != "list":
         Run(tmp_path / "save", losses=[1])
-        assert f"{tmp_path / 'save'} does." in fails(command, tmp_path, *COMMANDS[command])
+        assert f"down, in {tmp_path / 'save'}." in fails(command, tmp_path, *COMMANDS[command])
 
 
 def test_names_and_meta_stay_text(tmp_path):

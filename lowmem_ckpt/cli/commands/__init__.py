@@ -10,7 +10,8 @@ from pathlib import Path
 from lowmem_ckpt.errors import UsageError
 from lowmem_ckpt.storage.urls import is_url, path_of
 from lowmem_ckpt.store.checkpoint import SUFFIX
-from lowmem_ckpt.store.retention import Order
+from lowmem_ckpt.store.retention import LATEST, Order
+from lowmem_ckpt.tools import choosing
 
 
 def path(text: str) -> Path:
@@ -27,10 +28,37 @@ def local_path(text: str) -> Path:
     return Path(text)
 
 
-def add_keys(parser: argparse.ArgumentParser) -> None:
+def add_keys(parser: argparse.ArgumentParser, with_latest: bool = False) -> None:
     keys = parser.add_mutually_exclusive_group()
     keys.add_argument("--min-key", metavar="KEY", help="best is the lowest KEY in the meta")
     keys.add_argument("--max-key", metavar="KEY", help="best is the highest KEY in the meta")
+    if with_latest:
+        keys.add_argument("--latest", action="store_true", help="take the latest of a run's folder")
+
+
+def add_choice(parser: argparse.ArgumentParser) -> None:
+    """Add the options by which `chosen` takes a checkpoint from a run's folder."""
+    add_keys(parser, with_latest=True)
+
+
+def choice_of(options: argparse.Namespace) -> Order | None:
+    return LATEST if options.latest else order_of(options)
+
+
+def chosen(path: Path, options: argparse.Namespace) -> Path:
+    """Return the checkpoint that the options choose in a run's folder. Any other path stays."""
+    order, folder = choice_of(options), choosing.folder_of_run(path)
+    if folder and order:
+        return choosing.best_in(folder, order).path
+    if folder:
+        raise UsageError(
+            f"{folder} holds checkpoints. Name one, such as "
+            f"{choosing.checkpoints_in(folder)[-1].path}, or choose with --latest, --min-key or "
+            "--max-key."
+        )
+    if order and not (choosing.is_one_file(path) or choosing.is_one_checkpoint(path)):
+        raise UsageError(choosing.none_in(path))
+    return path
 
 
 def add_names(parser: argparse.ArgumentParser, option: str, help: str) -> None:
