@@ -1,22 +1,17 @@
 """The drop-in `Brain`."""
 
-import ast
 import contextlib
 import contextvars
 import dataclasses
-import dis
-import functools
-import inspect
-import textwrap
-import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from speechbrain import Stage, core
+from speechbrain import core
 
 from lowmem_ckpt.brain import record as records
 from lowmem_ckpt.brain.attributes.scope import Baseline
+from lowmem_ckpt.brain.outputs import WithoutOutputs, frees_outputs
 from lowmem_ckpt.brain.record import Record
 from lowmem_ckpt.brain.run import Run
 from lowmem_ckpt.dropin import ranks
@@ -25,13 +20,6 @@ from lowmem_ckpt.state.sharded import is_sharded
 _SPEECHBRAIN_FIT_BATCH = core.Brain.fit_batch
 
 _running: contextvars.ContextVar[Run | None] = contextvars.ContextVar("run", default=None)
-
-_NAME = "on_fit_batch_end"
-# With these, code can get at a variable without naming it.
-_REFLECTION = {
-    *("locals", "vars", "eval", "exec", "breakpoint", "set_trace"),
-    *("_getframe", "currentframe", "f_locals", "getargvalues"),
-}
 
 
 class Brain(core.Brain):
@@ -123,23 +111,9 @@ class Brain(core.Brain):
         inherited = super().fit_batch
         # A class between ours and SpeechBrain's may have a step of its own.
         is_speechbrains = getattr(inherited, "__func__", None) is _SPEECHBRAIN_FIT_BATCH
-        if not (is_speechbrains and _frees_outputs(self)):
-            return inherited(batch)
-        factor = self.grad_accumulation_factor
-        should_step = self.step % factor == 0
-        self.on_fit_batch_start(batch, should_step)
-        with self.no_sync(not should_step):
-            with self.training_ctx:
-                loss = self.compute_objectives(
-                    self.compute_forward(batch, Stage.TRAIN), batch, Stage.TRAIN
-                )
-            scaled_loss = self.scaler.scale(loss / factor)
-            self.check_loss_isfinite(scaled_loss)
-            scaled_loss.backward()
-        if should_step:
-            self.optimizers_step()
-        self.on_fit_batch_end(batch, None, loss, should_step)
-        return loss.detach().cpu()
+        if is_speechbrains and frees_outputs(self):
+            return _SPEECHBRAIN_FIT_BATCH(WithoutOutputs(self), batch)
+        return inherited(batch)
 
     def _wrap_distributed(self) -> None:
         with hidden_from_ddp(self):
@@ -167,73 +141,12 @@ class Brain(core.Brain):
         return is_due and not (outer and outer.saves_with(self.checkpointer))
 
 
-def _frees_outputs(brain: Brain) -> bool:
-    choice = getattr(getattr(brain, "hparams", None), "free_outputs", None)
-    choice = brain.free_outputs if choice is None else choice
-    if choice is None:
-        return _are_outputs_unused(brain)
-    if not isinstance(choice, bool):
-        raise ValueError(f"free_outputs must be True, False or None, not {choice!r}")
-    return choice
-
-
 def _record_of(brain: Any) -> Record | None:
     if run := getattr(brain, "_lowmem_run", None):
         return run.record()
     # A save after `fit`, as of an average, is the latest. It too must say that training has ended.
     last = getattr(brain, "_lowmem_last_record", None)
     return last and dataclasses.replace(last, step=brain.step, optimizer_step=brain.optimizer_step)
-
-
-def _are_outputs_unused(brain: Any) -> bool:
-    """Prove, where that is possible, that `on_fit_batch_end` never looks at `outputs`."""
-    hook = getattr(brain, _NAME)
-    if not isinstance(hook, types.MethodType):
-        return False
-    methods = [vars(cls)[_NAME] for cls in type(brain).__mro__ if _NAME in vars(cls)]
-    if hook.__func__ is not methods[0]:
-        methods.insert(0, hook.__func__)
-    for method in methods:
-        if not isinstance(method, types.FunctionType):
-            return False
-        uses, handed_on = _uses(method.__code__)
-        if uses != handed_on:
-            return False
-        if not uses:
-            return True
-    return False
-
-
-@functools.lru_cache(maxsize=64)
-def _uses(code: types.CodeType) -> tuple[int | None, int]:
-    """Count the reads of `outputs`, or give None; and those that only hand it to `super()`."""
-    if code.co_argcount < 3 or _REFLECTION.intersection(code.co_names):
-        return None, 0
-    name = code.co_varnames[2]
-    if name in code.co_cellvars:
-        return None, 0
-    reads = 0
-    for instruction in dis.get_instructions(code):
-        # From Python 3.13 on, one instruction can load two variables.
-        if "LOAD_FAST" in instruction.opname:
-            names = instruction.argval
-            reads += (names if isinstance(names, tuple) else (names,)).count(name)
-    return reads, _handed_to_super(code, name) if reads else 0
-
-
-def _handed_to_super(code: types.CodeType, name: str) -> int:
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
-    except (OSError, SyntaxError):
-        return 0
-    count = 0
-    for call in ast.walk(tree):
-        if isinstance(call, ast.Call) and ast.unparse(call.func) == f"super().{_NAME}":
-            if any(isinstance(argument, ast.Starred) for argument in call.args):
-                return 0
-            given = [*call.args[1:2], *(k.value for k in call.keywords if k.arg == "outputs")]
-            count += sum(isinstance(value, ast.Name) and value.id == name for value in given)
-    return count
 
 
 @contextlib.contextmanager

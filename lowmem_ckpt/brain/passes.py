@@ -58,10 +58,10 @@ def batching_of(loader: Any) -> dict[str, int | None]:
     sampler = getattr(source, "batch_sampler", None)
     size = sampler.batch_size if isinstance(sampler, BatchSampler) else None
     dataset = getattr(source, "dataset", None)
-    return {"batch_size": size, "batches": _length(source), "examples": _length(dataset)}
+    return {"batch_size": size, "batches": length_of(source), "examples": length_of(dataset)}
 
 
-def _length(obj: Any) -> int | None:
+def length_of(obj: Any) -> int | None:
     with contextlib.suppress(TypeError):
         return len(obj)
     return None

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from speechbrain.core import INTRA_EPOCH_CKPT_FLAG
-from speechbrain.utils.distributed import if_main_process
 from torch.utils.data import DataLoader
 
 from lowmem_ckpt import background, storage
 from lowmem_ckpt.dropin import ranks
+from lowmem_ckpt.dropin.versions import if_main_process
 from lowmem_ckpt.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -233,6 +233,7 @@ class Preemption:
             self._checkpointer.delete_checkpoints(
                 num_to_keep=0, ckpt_predicate=_is_flagged, verbosity=logging.DEBUG
             )
+            ranks.together(lambda: None)  # Beside SpeechBrain 0.5, deleting waits for no rank.
             # After a save by one rank alone, it must still do next time what the others do.
             self._has_earlier = ranks.are_several() and not ranks.can_talk()
 

@@ -1,11 +1,10 @@
 """All that `Brain` reads or sets of the private state of SpeechBrain and of torch's loaders."""
 
-import functools
 from typing import Any
 
 import torch
-from speechbrain.augment.time_domain import AddNoise
-from speechbrain.utils.run_opts import RunOptions
+
+from lowmem_ckpt.dropin import versions
 
 MODULE_INTERNALS = frozenset([*vars(torch.nn.Module()), "_compiled_call_impl"])
 # An RNN's second list of its parameters, a scheduler's note for a warning, and a pipeline's cache.
@@ -14,14 +13,9 @@ DERIVED_ATTRIBUTES = frozenset(["_flat_weights", "_flat_weight_refs", "_opt_call
 OF_THE_LOOP = frozenset([
     "step", "optimizer_step", "avg_train_loss", "nonfinite_count", "train_sampler", "checkpointer",
     "modules", "hparams", "profiler", "training_ctx", "evaluation_ctx",
-    "_lowmem_run", "_lowmem_last_record", "_lowmem_baseline",
+    "_lowmem_run", "_lowmem_last_record", "_lowmem_baseline", *versions.BATCH_COUNTERS,
 ])  # fmt: skip
 _WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
-
-
-@functools.cache
-def run_options() -> frozenset[str]:
-    return frozenset(RunOptions().as_dict())
 
 
 def unwrapped(obj: Any) -> Any:
@@ -88,7 +82,7 @@ def set_batch_plan(sampler: Any, batches: list[list[int]]) -> None:
 
 def open_sound_loader(augmenter: Any, batch_size: int) -> None:
     """`AddNoise` and `AddReverb` make their loader when they are first used."""
-    if isinstance(augmenter, AddNoise):
+    if isinstance(augmenter, versions.AddNoise):
         augmenter._load_noise(torch.ones(batch_size, 1), 1)
     else:
         augmenter._load_rir(torch.ones(1))

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from speechbrain.utils import checkpoints
-from speechbrain.utils.distributed import if_main_process
 
 from lowmem_ckpt import storage
 from lowmem_ckpt.dropin import ranks
+from lowmem_ckpt.dropin.versions import if_main_process
 from lowmem_ckpt.errors import CheckpointError, damaged
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.store.checkpoint import RECORD_NAME, StoredCheckpoint, as_far_as_readable

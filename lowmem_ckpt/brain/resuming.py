@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from speechbrain.dataio.dataloader import LoopedLoader
-from speechbrain.utils.distributed import if_main_process
 
 from lowmem_ckpt.brain import passes
 from lowmem_ckpt.brain import record as records
@@ -17,6 +16,7 @@ from lowmem_ckpt.brain.attributes.reach import MAX_OBJECTS
 from lowmem_ckpt.brain.attributes.saving import Cause, Findings
 from lowmem_ckpt.brain.record import Loaded, Record
 from lowmem_ckpt.dropin import ranks
+from lowmem_ckpt.dropin.versions import if_main_process
 from lowmem_ckpt.errors import printable
 
 logger = logging.getLogger(__name__)

@@ -24,7 +24,7 @@ from lowmem_ckpt.brain.restart import Restart
 from lowmem_ckpt.brain.resuming import Caveats, Start
 from lowmem_ckpt.brain.snapshots import Snapshot, Snapshots, forget_early_stopping
 from lowmem_ckpt.brain.workers import Workers
-from lowmem_ckpt.dropin import ranks
+from lowmem_ckpt.dropin import ranks, versions
 from lowmem_ckpt.formats.dcp.dtensors import local_tensor
 
 logger = logging.getLogger(__name__)
@@ -248,6 +248,8 @@ class Run:
             brain.step, brain.optimizer_step = record.step, record.optimizer_step
             brain.avg_train_loss = record.avg_train_loss
             brain.nonfinite_count = record.nonfinite_count
+            for name in versions.BATCH_COUNTERS if start is Start.NEXT_BATCH else ():
+                setattr(brain, name, record.now.get(name, 0))
             if start is Start.VALIDATION:
                 attributes = record.attributes or {}
                 self._take_back = self._from_batches.lend(
@@ -260,10 +262,7 @@ class Run:
     def _train_batches(self, loader: Any, arrive: Callable[[], None]) -> Iterator[Any]:
         arrive()
         self._from_batches.watch()
-        try:
-            self._batch_count = len(loader)
-        except TypeError:
-            self._batch_count = None
+        self._batch_count = passes.length_of(loader)
         try:
             with self._position.iterating(loader, self._recoverables) as batches:
                 for batch in batches:
@@ -281,7 +280,7 @@ class Run:
     def after_batch(self, is_save_due: bool) -> bool:
         """Stop if any rank was asked to. Return whether to make the save that is due."""
         brain = self._brain
-        if self.is_nested or brain.step % brain.grad_accumulation_factor:
+        if self.is_nested or versions.is_inside_accumulation(brain):
             return False
         is_asked, holds_gradients, is_last = ranks.on_any(
             bool(self._listener.received), self._holds_gradients(), brain.step == self._batch_count
@@ -440,6 +439,7 @@ class Run:
             )
         # Among the snapshot's keys, so that earlier releases still read the record.
         added = {"attributes": changes.pack(), "batching": self._batching, "worker_states": workers}
+        added |= {name: getattr(brain, name) for name in versions.BATCH_COUNTERS}
         return Record(
             world_size=ranks.rank_and_count()[1],
             fits=self._fits,

@@ -14,8 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 from speechbrain import Stage
-from speechbrain.augment.freq_domain import SpectrogramDrop
-from speechbrain.augment.time_domain import AddNoise, AddReverb, FastDropChunk
 from speechbrain.dataio.dataloader import LoopedLoader
 from speechbrain.dataio.sampler import DynamicBatchSampler
 from speechbrain.processing.features import GlobalNorm
@@ -23,6 +21,7 @@ from speechbrain.utils.epoch_loop import EpochCounterWithStopper
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from lowmem_ckpt.brain import private
+from lowmem_ckpt.dropin.versions import AddNoise, AddReverb, FastDropChunk, SpectrogramDrop
 
 # Recipes keep statistics in dicts by stage.
 _STAGE_KEYS = {stage: f"<{stage}>" for stage in Stage}
@@ -489,11 +488,10 @@ def _children(obj: Any, depth: int) -> list[tuple[object, Any]]:
             return []
         return list(obj.items() if isinstance(obj, dict) else enumerate(obj))
     if isinstance(obj, torch.nn.Module):
-        public = {name: value for name, value in vars(obj).items() if name not in _MODULE_INTERNALS}
+        public = {
+            name: value for name, value in vars(obj).items() if name not in private.MODULE_INTERNALS
+        }
         return [*obj.named_children(), *_by_name(public).items()]
     if isinstance(obj, _DATA):
         return list(_by_name(getattr(obj, "__dict__", {})).items())
     return []
-
-
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))

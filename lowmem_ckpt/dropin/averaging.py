@@ -12,7 +12,7 @@ from speechbrain.utils.checkpoints import Checkpoint
 
 from lowmem_ckpt import background
 from lowmem_ckpt.cleanup import collector_paused
-from lowmem_ckpt.dropin import hooks
+from lowmem_ckpt.dropin import devices, versions
 from lowmem_ckpt.dropin.ranks import guarded
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.state import frozen
@@ -33,7 +33,7 @@ def average_checkpoints(
     recoverable_name: str,
     parameter_loader: Callable[..., Any] = _TORCH_LOAD,
     averager: Callable[[Iterator[Any]], Any] = _SPEECHBRAIN_AVERAGER,
-    device: Any = hooks.NO_DEVICE,
+    device: Any = devices.NO_DEVICE,
 ) -> Any:
     """Return the mean of one recoverable's state over some checkpoints, on the CPU.
 
@@ -48,7 +48,7 @@ def average_checkpoints(
     averager : function
         Takes an iterator over the states, and returns the result.
     device
-        From SpeechBrain 0.5. It is ignored, with a warning.
+        From SpeechBrain 0.5. It is ignored, since the average would be a second copy there.
 
     Example
     -------
@@ -60,7 +60,7 @@ def average_checkpoints(
     >>> average_checkpoints(checkpointer.find_checkpoints(), "model")["weight"]
     tensor([[3.]])
     """
-    hooks.warn_of_device(device, "average_checkpoints")
+    devices.warn_if_ignored(device, "average_checkpoints")
     background.wait()
     paths = _finite([_file_of(checkpoint, recoverable_name) for checkpoint in checkpoint_list])
     is_default_loader = parameter_loader in (_TORCH_LOAD, torch.load)
@@ -71,8 +71,7 @@ def average_checkpoints(
     def average(files: list[Any]) -> tuple[Any, frozen.Fingerprints]:
         if is_default_loader and is_default_averager:
             with collector_paused():
-                rename = checkpoints.hook_on_loading_state_dict_checkpoint
-                result = means.load_average(list(map(Entry.at, files)), rename)
+                result = means.load_average(list(map(Entry.at, files)), versions.rename_old_keys)
             return result, frozen.left_out(result)
         states = _States(files, _load if is_default_loader else _onto_cpu(parameter_loader))
         if is_default_averager:
@@ -94,7 +93,7 @@ class _States(Iterator[Any]):
         self._paths = paths
         self._remaining = enumerate(paths)
         self._load = load
-        self._align = means.KeyAligner(checkpoints.hook_on_loading_state_dict_checkpoint)
+        self._align = means.KeyAligner(versions.rename_old_keys)
         self.left_out: frozen.Fingerprints = {}
 
     def __next__(self) -> Any:

@@ -11,10 +11,9 @@ from typing import Any, Literal
 
 from speechbrain.utils import checkpoints
 from speechbrain.utils.checkpoints import Checkpoint, ckpt_recency
-from speechbrain.utils.distributed import if_main_process, is_local_rank_zero
 
 from lowmem_ckpt import background, cleanup, interrupts, storage
-from lowmem_ckpt.dropin import distributed, hooks, meeting, ranks
+from lowmem_ckpt.dropin import devices, distributed, meeting, ranks, versions
 from lowmem_ckpt.dropin.base_weights import BaseWeights
 from lowmem_ckpt.dropin.hooks import Recoverable
 from lowmem_ckpt.dropin.load import Loader
@@ -30,6 +29,7 @@ from lowmem_ckpt.dropin.resume import (
     load_named,
 )
 from lowmem_ckpt.dropin.save import Save, SaveOptions, is_streamed
+from lowmem_ckpt.dropin.versions import if_main_process
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.formats.writing import FORMATS
 from lowmem_ckpt.store import clock, health, publishing, retention
@@ -158,10 +158,23 @@ class Checkpointer(checkpoints.Checkpointer):
         )
         self._check_options()
 
-    @functools.wraps(checkpoints.Checkpointer.add_recoverable)
-    def add_recoverable(self, *args: Any, **kwargs: Any) -> None:
-        super().add_recoverable(*args, **kwargs)
+    def add_recoverable(
+        self,
+        name: str,
+        obj: Any,
+        custom_load_hook: Callable[..., object] | None = None,
+        custom_save_hook: Callable[..., object] | None = None,
+        optional_load: bool = False,
+    ) -> None:
+        """Register `obj`. With `optional_load`, a checkpoint that lacks its file only warns."""
+        super().add_recoverable(name, obj, custom_load_hook, custom_save_hook)
+        self.optional_recoverables[name] = optional_load
         self._check_options()
+
+    @functools.cached_property
+    def optional_recoverables(self) -> dict[str, bool]:
+        """SpeechBrain's constructor sets this from 1.0 on."""
+        return {}
 
     @functools.cached_property
     def _damage_log(self) -> DamageLog:
@@ -332,15 +345,17 @@ class Checkpointer(checkpoints.Checkpointer):
         deleted: list[tuple[str, float]] = []
         unlisted: set[Identity] = set()
         mirror = self._mirror()
-        meeting.meet("delete_checkpoints")
-        # Another rank may still be loading what is about to go.
-        together(self._wait_unless_held)
-        together(choose)
-        distributed.delete_copies(Path(self.checkpoints_dir), deleted)
-        if mirror:
-            # Until those have gone from the bucket, the other ranks must not list them either.
-            of_main = ranks.broadcast(unlisted | mirror.doomed())
-            mirror.doomed_elsewhere = set() if if_main_process() else of_main
+        may_be_alone = versions.DELETES_ALONE and self._held_saves is None
+        with versions.alone() if may_be_alone else contextlib.nullcontext():
+            meeting.meet("delete_checkpoints")
+            # Another rank may still be loading what is about to go.
+            together(self._wait_unless_held)
+            together(choose)
+            distributed.delete_copies(Path(self.checkpoints_dir), deleted)
+            if mirror:
+                # Until those have gone from the bucket, the other ranks must not list them either.
+                of_main = ranks.broadcast(unlisted | mirror.doomed())
+                mirror.doomed_elsewhere = set() if if_main_process() else of_main
 
     @guarded
     @cleanup.collector_paused()
@@ -389,7 +404,7 @@ class Checkpointer(checkpoints.Checkpointer):
         max_key: str | None = None,
         min_key: str | None = None,
         ckpt_predicate: Predicate | None = None,
-        device: Any = hooks.NO_DEVICE,
+        device: Any = devices.NO_DEVICE,
         *,
         only: str | Iterable[str] | None = None,
     ) -> Checkpoint | None:
@@ -398,7 +413,6 @@ class Checkpointer(checkpoints.Checkpointer):
         A damaged one is skipped with a warning. If all are damaged, this raises.
         `only` names the recoverables to load. The others are not touched and need no file.
         """
-        hooks.warn_of_device(device, "recover_if_possible")
         loader = self._begin_load(only)
         order = order_of(importance_key, max_key, min_key)
         is_wanted = ckpt_predicate or bool
@@ -411,7 +425,8 @@ class Checkpointer(checkpoints.Checkpointer):
 
         def load(chosen: Checkpoint) -> None:
             # A subclass's `load_checkpoint` may not know `only`.
-            self.load_checkpoint(chosen, **({} if only is None else {"only": loader.names}))
+            options = {} if only is None else {"only": loader.names}
+            devices.passing_on(self.load_checkpoint, 1)(chosen, **options)
 
         def scan(root: Path) -> list[StoredCheckpoint]:
             # Ranks may have different recoverables, and must still choose alike.
@@ -419,7 +434,7 @@ class Checkpointer(checkpoints.Checkpointer):
             return mirror.with_current(local, is_certain=True) if mirror else local
 
         mirror = self._mirror()
-        with agreeing(loader):
+        with devices.given(device, "recover_if_possible"), agreeing(loader):
             is_joint = ranks.are_all_loading(recoverable.obj for recoverable in loader.recoverables)
             resume = (JointResume if is_joint else Resume)(
                 loader,
@@ -444,18 +459,18 @@ class Checkpointer(checkpoints.Checkpointer):
     def load_checkpoint(
         self,
         checkpoint: Checkpoint,
-        device: Any = hooks.NO_DEVICE,
+        device: Any = devices.NO_DEVICE,
         *,
         only: str | Iterable[str] | None = None,
     ) -> None:
         """Load `checkpoint` into all recoverables, or into those that `only` names."""
-        hooks.warn_of_device(device, "load_checkpoint")
         loader = self._begin_load(only)
         logger.info("Loading a checkpoint from %s", checkpoint.path)
-        if self._resume and self._resume.chosen is checkpoint:
-            self._resume.load_chosen(loader, checkpoint)
-        else:
-            load_named(loader, checkpoint)
+        with devices.given(device, "load_checkpoint"):
+            if self._resume and self._resume.chosen is checkpoint:
+                self._resume.load_chosen(loader, checkpoint)
+            else:
+                load_named(loader, checkpoint)
 
     def _mirror(self) -> Mirror | None:
         return self._mirroring.of(self) if self._mirroring else None
@@ -488,7 +503,7 @@ class Checkpointer(checkpoints.Checkpointer):
     def _begin_load(self, only: str | Iterable[str] | None) -> Loader:
         self._check_options()
         background.wait()
-        if (base := self._save_options.base) and (if_main_process() or is_local_rank_zero()):
+        if (base := self._save_options.base) and (if_main_process() or versions.local_rank() == 0):
             for recoverable in filter(is_streamed, map(self._describe, self.recoverables)):
                 base.note(recoverable.obj)
         return self._loader(only)

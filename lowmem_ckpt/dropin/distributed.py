@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from speechbrain.utils.distributed import ddp_prevent_block, get_local_rank, if_main_process
 
 from lowmem_ckpt import storage
 from lowmem_ckpt.cleanup import collector_paused
 from lowmem_ckpt.dropin import ranks
 from lowmem_ckpt.dropin.hooks import Recoverable
+from lowmem_ckpt.dropin.versions import if_main_process, is_alone, local_rank
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.formats.dcp.dtensors import dtensor_class, has_pickled_shards
 from lowmem_ckpt.formats.dcp.index import FlatState, holds_dtensor
@@ -79,7 +79,7 @@ def check_hook_file(recoverable: Recoverable, path: Path) -> None:
 
 
 def require_shared_save(name: str, has_own_disks: bool) -> None:
-    if ranks.are_several() and ddp_prevent_block():
+    if ranks.are_several() and is_alone():
         raise CheckpointError(
             f'"{name}" is sharded, so every rank has to take part in saving it. Call the '
             "checkpointer outside `run_on_main` and `main_process_only`."
@@ -107,7 +107,7 @@ def write_shards(
 
 
 def leads_another_node() -> bool:
-    return get_local_rank() == 0 and not if_main_process()
+    return local_rank() == 0 and not if_main_process()
 
 
 def stage_if_apart(root: Path, staged_name: str, token: str) -> publishing.Staged | None:

@@ -1,16 +1,10 @@
 """SpeechBrain's hooks and their registry, with or without the `device` argument of version 0.5."""
 
-import enum
-import functools
-import inspect
-import sys
 import types
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from speechbrain.utils import checkpoints
 from speechbrain.utils.checkpoints import (
     Checkpoint,
@@ -19,11 +13,7 @@ from speechbrain.utils.checkpoints import (
     register_checkpoint_hooks,
 )
 
-# Frames of these lie between us and the line to edit, as with `run_on_main(load_collected, …)`.
-_GO_BETWEENS = {"lowmem_ckpt", "speechbrain", "hyperpyyaml"}
-# Python's own record of shown warnings is wiped whenever any library touches the filters.
-_warned: set[tuple[str, int, str]] = set()
-
+from lowmem_ckpt.dropin import devices
 
 __all__ = [
     "Checkpoint",
@@ -48,145 +38,8 @@ class Recoverable:
     is_optional: bool
 
 
-class _Default(enum.Enum):
-    NO_DEVICE = enum.auto()
-
-    def __repr__(self) -> str:
-        return "<deprecated>"
-
-
-# `device=None` has to be deleted too.
-NO_DEVICE: Any = _Default.NO_DEVICE
-
-
-def warn_of_device(device: object, function: str) -> None:
-    if device is NO_DEVICE:
-        return
-    frame = sys._getframe(1)
-    while frame.f_back and _package(frame.f_globals) in _GO_BETWEENS:
-        frame = frame.f_back
-    _warn_once(
-        f"{function}() ignores `device`, which SpeechBrain 1.0 removed. Delete the `device` "
-        "argument from this call, or let `lowmem-ckpt migrate` do it.",
-        frame.f_code.co_filename,
-        frame.f_lineno,
-        frame.f_globals,
-    )
-
-
-def without_device(hook: Callable[..., Any], arguments: int) -> Callable[..., Any]:
-    """Return `hook`, wrapped if it cannot be called with so many arguments for want of a device."""
-    parameter = _device_parameter(hook, arguments)
-    if parameter is None:
-        return hook
-    signature = inspect.signature(hook)
-    function = _function_of(hook)
-    if function:
-        _warn_of_hook(function, parameter.name)
-    moves_things = function is not None and "to" in function.__code__.co_names
-
-    @functools.wraps(hook)
-    def with_device(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind_partial(*args, **kwargs)
-        if parameter.name in bound.arguments:
-            return hook(*args, **kwargs)
-        obj = next(iter(bound.arguments.values()))
-        bound.arguments[parameter.name] = _device_for(obj, moves_things)
-        homes = {name: buffer.device for name, buffer in _own_buffers(obj).items()}
-        result = hook(*bound.args, **bound.kwargs)
-        for name, buffer in _own_buffers(obj).items():
-            if buffer.device != homes.get(name, buffer.device):
-                setattr(obj, name, buffer.to(homes[name]))
-        return result
-
-    others = [other for other in signature.parameters.values() if other != parameter]
-    vars(with_device)["__signature__"] = signature.replace(parameters=others)
-    return with_device
-
-
-def _device_parameter(hook: Callable[..., Any], arguments: int) -> inspect.Parameter | None:
-    try:
-        signature = inspect.signature(hook)
-        given = signature.bind_partial(*[None] * arguments).arguments
-    except (TypeError, ValueError):
-        return None
-    missing = [
-        parameter
-        for name, parameter in signature.parameters.items()
-        if name not in given
-        and parameter.default is parameter.empty
-        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    ]
-    if len(missing) != 1:
-        return None
-    # A load hook got it by position, after `end_of_epoch`, and so under any name.
-    is_fourth = arguments == 3 and missing[0].kind is not inspect.Parameter.KEYWORD_ONLY
-    return missing[0] if is_fourth or missing[0].name == "device" else None
-
-
-def _device_for(obj: object, moves_things: bool) -> torch.device:
-    """A hook replaces the tensors in plain attributes, so those have to arrive where they live.
-
-    Parameters, buffers and optimizer state are copied into, which works from the CPU, unless the
-    hook goes on with `model.to(device)`.
-    """
-    if isinstance(obj, torch.optim.Optimizer):
-        return torch.device("cpu")
-    buffers = set(map(id, _own_buffers(obj).values()))
-    held = list(_held_by(obj))
-    tensors = [v for v in held if isinstance(v, torch.Tensor)]
-    if moves_things:
-        for module in (v for v in (obj, *held) if isinstance(v, torch.nn.Module)):
-            tensors += [*module.parameters(), *module.buffers()]
-    else:
-        tensors = [
-            t for t in tensors if not (isinstance(t, torch.nn.Parameter) or id(t) in buffers)
-        ]
-    return next((t.device for t in tensors if not (t.is_cpu or t.is_meta)), torch.device("cpu"))
-
-
-def _held_by(obj: object) -> Iterator[object]:
-    for attribute in getattr(obj, "__dict__", {}).values():
-        if isinstance(attribute, dict):
-            yield from attribute.values()
-        else:
-            yield from attribute if isinstance(attribute, list | tuple) else [attribute]
-
-
-def _own_buffers(obj: object) -> dict[str, torch.Tensor]:
-    return dict(obj.named_buffers(recurse=False)) if isinstance(obj, torch.nn.Module) else {}
-
-
-def _function_of(hook: Any) -> Any:
-    """Return the Python function behind a partial, a wrapper or a callable object, if any."""
-    while isinstance(hook, functools.partial):
-        hook = hook.func
-    function = inspect.unwrap(hook)
-    if not hasattr(function, "__code__"):
-        function = inspect.unwrap(type(hook).__call__)
-    return function if hasattr(function, "__code__") else None
-
-
-def _warn_of_hook(function: Any, parameter: str) -> None:
-    _warn_once(
-        f"The hook {function.__qualname__} requires `{parameter}`, which SpeechBrain 1.0 no "
-        f"longer passes. Delete the `{parameter}` parameter, or let `lowmem-ckpt migrate` do it.",
-        function.__code__.co_filename,
-        function.__code__.co_firstlineno,
-        function.__globals__,
-    )
-
-
-def _warn_once(message: str, file_name: str, line: int, namespace: dict[str, Any]) -> None:
-    site = (file_name, line, message)
-    if site not in _warned:
-        # Unlike a DeprecationWarning, this shows by default in any module.
-        warnings.warn_explicit(message, FutureWarning, file_name, line, namespace.get("__name__"))
-        _warned.add(site)
-
-
-def _package(namespace: dict[str, Any]) -> str:
-    return str(namespace.get("__name__")).partition(".")[0]
+# Kept for `hook_steps`.
+without_device = devices.for_call
 
 
 def _copy_of(function: Any) -> Callable[..., Any]:
@@ -199,10 +52,10 @@ _mark_as_transfer = _copy_of(checkpoints.mark_as_transfer)
 
 
 def mark_as_loader(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark `method(self, path, end_of_epoch)` as the load hook. An old one may require `device`."""
-    return _mark_as_loader(without_device(method, arguments=3))
+    """Mark `method(self, path, end_of_epoch)` as the load hook. It may take `device` too."""
+    return _mark_as_loader(devices.for_speechbrain(method, arguments=3))
 
 
 def mark_as_transfer(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark `method(self, path)` as the transfer hook. An old one may require `device`."""
-    return _mark_as_transfer(without_device(method, arguments=2))
+    """Mark `method(self, path)` as the transfer hook. It may take `device` too."""
+    return _mark_as_transfer(devices.for_speechbrain(method, arguments=2))

@@ -15,7 +15,7 @@ from speechbrain.utils import checkpoints
 from speechbrain.utils.checkpoints import Checkpoint
 
 from lowmem_ckpt import background, cleanup, interrupts, storage
-from lowmem_ckpt.dropin import hooks, ranks
+from lowmem_ckpt.dropin import devices, ranks
 from lowmem_ckpt.dropin.hook_steps import (
     SpeechBrainHookStep,
     UserHookStep,
@@ -55,15 +55,14 @@ _SPEECHBRAIN_RECOVERY = checkpoints.torch_recovery
 
 @guarded
 def torch_recovery(
-    obj: Any, path: str | os.PathLike[str], end_of_epoch: bool, device: Any = hooks.NO_DEVICE
+    obj: Any, path: str | os.PathLike[str], end_of_epoch: bool, device: Any = devices.NO_DEVICE
 ) -> None:
     """Load a state dict from `path` into `obj`, like SpeechBrain's hook of this name.
 
     A module or an optimizer is filled in place, with 32 MiB of host memory.
     """
-    hooks.warn_of_device(device, "torch_recovery")
     background.wait()
-    with reading_buckets([path]):
+    with devices.given(device, "torch_recovery"), reading_buckets([path]):
         request = Request(type(obj).__name__, obj, Entry.at(path), torch_recovery, end_of_epoch)
         with reporting_changes(plan := LoadPlan([request], StreamOptions())):
             plan.run()

@@ -15,7 +15,7 @@ import torch
 from speechbrain.utils import checkpoints, parameter_transfer
 
 from lowmem_ckpt import background, cleanup
-from lowmem_ckpt.dropin import hooks
+from lowmem_ckpt.dropin import devices, versions
 from lowmem_ckpt.dropin.load import LoadPlan, reporting_changes
 from lowmem_ckpt.dropin.ranks import guarded
 from lowmem_ckpt.dropin.steps import Request, StateDictStep, StreamStep, is_adapted, is_adapter_hook
@@ -75,6 +75,7 @@ class Pretrainer(parameter_transfer.Pretrainer):
         self._storage_options = storage_options
         self._stream_options, self._verify_first = read_options(buffer_size, verify)
         self._skip = _by_loadable(skip)
+        collect_in = versions.DEFAULT_COLLECT_IN if collect_in is None else collect_in
         super().__init__(collect_in, loadables, paths, custom_hooks, conditions)
 
     @functools.wraps(parameter_transfer.Pretrainer.collect_files)
@@ -97,18 +98,18 @@ class Pretrainer(parameter_transfer.Pretrainer):
         return urls
 
     @guarded
-    def load_collected(self, device: Any = hooks.NO_DEVICE, *, skip: Skip = None) -> None:
+    def load_collected(self, device: Any = devices.NO_DEVICE, *, skip: Skip = None) -> None:
         """Load the files that were collected. `skip` adds to the constructor's."""
-        hooks.warn_of_device(device, "load_collected")
         # Recipes collect on the main process alone.
         urls, buffer_size = self._in_buckets().values(), self._stream_options.buffer_size
         with (
+            devices.given(device, "load_collected"),
             cleanup.setting(self, "_skip_of_call", skip),
             reading_buckets(urls, self._storage_options, buffer_size),
         ):
-            super().load_collected()
+            devices.passing_on(super().load_collected, 0)()
 
-    def _call_load_hooks(self, paramfiles: Mapping[str, Any]) -> None:
+    def _call_load_hooks(self, paramfiles: Mapping[str, Any], device: Any = None) -> None:
         # Private, but the only place where a subclass can change how files are loaded.
         given = [*self._skip.items(), *_by_loadable(self._skip_of_call).items()]
         if unknown := [
@@ -159,7 +160,7 @@ def _by_loadable(skip: Skip) -> dict[str | None, list[str]]:
 def torch_parameter_transfer(
     obj: Any,
     path: str | os.PathLike[str],
-    device: Any = hooks.NO_DEVICE,
+    device: Any = devices.NO_DEVICE,
     *,
     skip: str | Iterable[str] | None = None,
 ) -> None:
@@ -176,10 +177,9 @@ def torch_parameter_transfer(
     >>> torch.equal(new[0].weight, old[0].weight)
     True
     """
-    hooks.warn_of_device(device, "torch_parameter_transfer")
     skipping = Skipping(skip)
     background.wait()
-    with reading_buckets([path]):
+    with devices.given(device, "torch_parameter_transfer"), reading_buckets([path]):
         requests = streamed_requests(type(obj).__name__, obj, path, [skipping])
         with reporting_changes(plan := LoadPlan(requests, StreamOptions())):
             plan.run()
@@ -231,7 +231,7 @@ class _LenientStep(StateDictStep):
 
     def load(self) -> None:
         self.has_changed = True
-        load_strictly(self.obj, self.file.load(self.file.index), strict=False)
+        load_strictly(self.obj, devices.as_asked(self.file.load(self.file.index)), strict=False)
 
 
 class _TransferStep(StreamStep):

@@ -5,10 +5,10 @@ import queue
 import sys
 from collections.abc import Callable, Iterator
 
-from speechbrain.utils.distributed import get_rank
 from tqdm import tqdm
 
 from lowmem_ckpt import cleanup
+from lowmem_ckpt.dropin import versions
 from lowmem_ckpt.threads import Crew
 
 DELAY_SECONDS = 2.0
@@ -27,8 +27,7 @@ def progress_bar(
 
     A thread of its own draws the bar, since syncs and users' hooks report nothing.
     """
-    # The rank is known from the environment even before the process group exists.
-    if get_rank() not in (None, 0) or not getattr(sys.stderr, "isatty", bool)():
+    if versions.rank_in_environment() or not getattr(sys.stderr, "isatty", bool)():
         yield None
         return
     expected, done = total(), 0

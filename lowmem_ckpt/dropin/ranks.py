@@ -20,9 +20,9 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from speechbrain.utils import distributed
 
 from lowmem_ckpt import cleanup, interrupts
+from lowmem_ckpt.dropin import versions
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.torch_private import default_store
 
@@ -37,14 +37,9 @@ _TRIAL_TIMEOUT = datetime.timedelta(minutes=2)
 _MESSAGE_SIZE = 4096
 _FAILED = b"!"
 
-_MAIN_PROCESS_ONLY = distributed.main_process_only(print).__code__
-_RUN_ON_MAIN = distributed.run_on_main.__code__
 _side_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 # This rank's number among those that have proposed one.
 _proposals: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
-
-# While one of these is above 0, SpeechBrain skips its collectives.
-_COUNTERS = ("MAIN_PROC_ONLY", "NODE_ONCE_ONLY")
 
 # How long a rank waits to learn whether the others make the same call.
 _ROLL_CALL_SECONDS = 5.0
@@ -52,18 +47,18 @@ _ROLL_CALL_SECONDS = 5.0
 
 def are_several() -> bool:
     """Whether other ranks may be loading too. They need not have formed a group yet."""
-    if distributed.is_distributed_initialized():
+    if versions.has_group():
         return dist.get_world_size() > 1
     return os.environ.get("WORLD_SIZE", "1") not in ("", "0", "1")
 
 
 def can_talk() -> bool:
     """Whether there are other ranks, and SpeechBrain has not set this one to work alone."""
-    return not distributed.ddp_prevent_block() and dist.get_world_size() > 1
+    return not versions.is_alone() and dist.get_world_size() > 1
 
 
 def rank_and_count() -> tuple[int, int]:
-    if distributed.is_distributed_initialized():
+    if versions.has_group():
         return dist.get_rank(), dist.get_world_size()
     return 0, 1
 
@@ -78,15 +73,20 @@ def together(action: Callable[[], str | None]) -> str:
 
 def from_each(action: Callable[[], str | None]) -> list[str]:
     """Like `together`, but return the text of every rank. It is cut after 4 KiB."""
-    if distributed.ddp_prevent_block():
+    if versions.is_alone():
         return [action() or ""]
     group = side_group()
-    earlier_error = sys.exc_info()[1]
+    earlier_error, put_back_counters = sys.exc_info()[1], versions.keep_counters()
     try:
         result = action() or ""
     except BaseException as error:
         with contextlib.suppress(Exception):
-            _make_up_collectives(error, earlier_error)
+            put_back_counters()
+            # The hook may have raised an error of its own for one in SpeechBrain's wrapper.
+            for cause in cleanup.errors_since(earlier_error):
+                frames = traceback.walk_tb(cause.__traceback__)
+                if versions.make_up_collectives([frame.f_code for frame, _ in frames]):
+                    break
             _, work = _announce(group, _FAILED + f"{type(error).__name__}: {error}".encode())
             # Others may be stuck in a collective of the hook's. Only our exit frees them.
             deadline = time.monotonic() + _PATIENCE.total_seconds()
@@ -208,28 +208,7 @@ def _announce(group: Any, message: bytes) -> tuple[list[torch.Tensor], Any]:
     return received, dist.all_gather(received, sent, group=group, async_op=True)
 
 
-def _make_up_collectives(error: BaseException | None, earlier_error: BaseException | None) -> None:
-    """SpeechBrain's main-only wrappers end in collectives, which an exception skips."""
-    if error is None or error is earlier_error:
-        return
-    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if _MAIN_PROCESS_ONLY not in codes:
-        # The hook may have raised an error of its own for that one.
-        _make_up_collectives(error.__context__, earlier_error)
-        return
-    position = codes.index(_MAIN_PROCESS_ONLY)
-    if codes[position + 1 : position + 2] != [distributed.ddp_broadcast.__code__]:
-        distributed.ddp_broadcast(None)
-        if codes[position - 1] is _RUN_ON_MAIN:
-            distributed.ddp_barrier()
-
-
-def _keep_counters() -> Callable[[], None]:
-    counts = {name: getattr(distributed, name) for name in _COUNTERS}
-    return lambda: vars(distributed).update(counts)
-
-
-guarded = interrupts.guard(_keep_counters)
+guarded = interrupts.guard(versions.keep_counters)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,22 +11,18 @@ from typing import Any
 
 import torch
 from speechbrain.utils import checkpoints
-from speechbrain.utils.distributed import (
-    MainProcessContext,
-    ddp_prevent_block,
-    if_main_process,
-    main_process_only,
-)
+from speechbrain.utils.distributed import main_process_only
 
 from lowmem_ckpt import background, cleanup, interrupts, storage
 from lowmem_ckpt.cleanup import collector_paused
-from lowmem_ckpt.dropin import distributed, meeting, ranks, steps
+from lowmem_ckpt.dropin import distributed, meeting, ranks, steps, versions
 from lowmem_ckpt.dropin.base_weights import BaseWeights
 from lowmem_ckpt.dropin.hooks import Recoverable
 from lowmem_ckpt.dropin.inspection import Inspection, watch_over
 from lowmem_ckpt.dropin.load import is_torch_recovery
 from lowmem_ckpt.dropin.progress import progress_bar
 from lowmem_ckpt.dropin.ranks import guarded, together
+from lowmem_ckpt.dropin.versions import if_main_process
 from lowmem_ckpt.formats.dcp.dtensors import local_tensor
 from lowmem_ckpt.formats.dcp.index import FlatState
 from lowmem_ckpt.formats.writing import Prepared, prepare
@@ -40,8 +36,6 @@ from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.threads import uninterrupted
 
 logger = logging.getLogger(__name__)
-
-_SPEECHBRAIN_SAVES = checkpoints.torch_save, checkpoints.torch_save_once_per_node
 
 
 def states_to_write(
@@ -89,7 +83,7 @@ def torch_save(obj: Any, path: str | os.PathLike[str]) -> None:
 
 def is_streamed(recoverable: Recoverable) -> bool:
     hook = recoverable.save_hook
-    is_stock = any(hook is stock for stock in (torch_save, *_SPEECHBRAIN_SAVES))
+    is_stock = any(hook is stock for stock in (torch_save, *versions.STOCK_SAVE_HOOKS))
     return is_stock or steps.is_adapter_hook(hook, recoverable.obj)
 
 
@@ -140,7 +134,7 @@ class Save:
         self._options = options
         self._stream = stream
         # Ranks that take no part in this save would not know to wait for it.
-        is_alone = ranks.are_several() and ddp_prevent_block()
+        is_alone = ranks.are_several() and versions.is_alone()
         self._in_background = options.background and background.is_possible() and not is_alone
         self._staged: publishing.Staged | None = None
         self._has_own_disks = False
@@ -178,6 +172,8 @@ class Save:
             # Before anything is staged, or the note of a failure would be cleared unread.
             together(background.wait)
             begun = together(lambda: self._begin(root, name, make_meta))
+            if not begun:  # This rank is alone in the call, and is not the main process.
+                return
             self._token, _, of_main = begun.partition(" ")
             folder = self._find_folder(root, Path(of_main))
             objects = [recoverable.obj for recoverable in self._recoverables]
@@ -305,7 +301,9 @@ class Save:
                 "or use `register_checkpoint_hooks` on its class."
             )
         if not is_streamed(recoverable):
-            hook(obj, path)
+            # On a shared disk, the first ranks of all nodes would write one file at once.
+            if not versions.is_main_only_in_name(hook):
+                hook(obj, path)
             self._from_hooks.append(path)
             if self._staged or is_sharded(obj):
                 self._inspection.check_weights(obj, path, watch_over(obj), written=0)
@@ -317,7 +315,7 @@ class Save:
         options = self._options if _is_streamed_back(recoverable) else SaveOptions()
         name, obj, hook = recoverable.name, recoverable.obj, recoverable.save_hook
         # As in SpeechBrain, a collective inside `state_dict()` must not wait for the others.
-        with MainProcessContext():
+        with versions.alone():
             states = list(states_to_write(name, obj, hook, path, options.base, self._objects()))
         sorts = options.has_frozen_in_front and isinstance(obj, torch.nn.Module)
         is_in_front = frozen.is_memory_of(obj) if sorts else None

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from speechbrain.nnet.adapters import AdaptedModel
-from speechbrain.utils import checkpoints
-from speechbrain.utils.distributed import ddp_prevent_block
 
 from lowmem_ckpt import storage
-from lowmem_ckpt.dropin import ranks
+from lowmem_ckpt.dropin import devices, ranks, versions
+from lowmem_ckpt.dropin.versions import AdaptedModel
 from lowmem_ckpt.errors import CheckpointError, CheckpointMismatchError
 from lowmem_ckpt.formats.dcp.dtensors import has_pickled_shards
 from lowmem_ckpt.formats.kinds import is_sharded_folder, shard_file
@@ -38,7 +36,7 @@ _TORCH_KINDS = (
     torch.nn.Module,
     torch.optim.Optimizer,
     torch.optim.lr_scheduler.LRScheduler,
-    torch.amp.GradScaler,
+    getattr(torch, "GradScaler", torch.cuda.amp.GradScaler),
 )
 
 
@@ -115,10 +113,10 @@ class StateDictStep(Step):
         if ranks.are_several() and is_sharded(self.obj):
             self._require_all_shards()
         if has_text_keys(self.file.index):
-            checkpoints.map_old_state_dict_weights(self.file.index, checkpoints.KEYS_MAPPING)
+            versions.rename_old_keys(self.file.index)
 
     def _require_all_shards(self) -> None:
-        if ddp_prevent_block():
+        if versions.is_alone():
             raise CheckpointError(
                 f'"{self.name}" is sharded, so every rank has to load its own part. Load it '
                 "outside `run_on_main` and `main_process_only`."
@@ -133,7 +131,7 @@ class StateDictStep(Step):
         self.file.verify()
 
     def load(self) -> None:
-        state_dict = self.file.load(self.file.index)
+        state_dict = devices.as_asked(self.file.load(self.file.index))
         self.has_changed = True
         try:
             load_strictly(self.obj, state_dict)

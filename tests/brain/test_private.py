@@ -36,15 +36,15 @@ def test_no_override_has_lost_its_original():
     assert isinstance(sb.Brain._optimizer_step_limit_exceeded, property)
 
 
-def test_our_step_uses_all_that_speechbrains_does():
-    def attributes(cls):
-        tree = ast.parse(textwrap.dedent(inspect.getsource(cls.fit_batch)))
-        return {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+def test_speechbrains_step_only_hands_the_outputs_on():
+    nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(sb.Brain.fit_batch)))))
 
-    assert attributes(sb.Brain) - {"Stage"} == attributes(lowmem_ckpt.Brain) - {
-        "fit_batch",
-        "Tensor",
-    }
+    def is_read(node):
+        return getattr(node, "id", None) == "outputs" and isinstance(node.ctx, ast.Load)
+
+    takers = [n.func.attr for n in nodes if isinstance(n, ast.Call) and any(map(is_read, n.args))]
+    assert set(takers) == {"compute_objectives", "on_fit_batch_end"}
+    assert len(takers) == sum(map(is_read, nodes))
 
 
 @pytest.mark.parametrize("kind", [DataLoader, SaveableDataLoader])
@@ -78,7 +78,7 @@ def test_the_plan_of_a_dynamic_sampler():
 
 def test_the_default_store():
     store = torch.distributed.HashStore()
-    dist.init_process_group("fake", store=store, rank=0, world_size=1)
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
         before = store.num_keys()
         default_store().set("key", "value")

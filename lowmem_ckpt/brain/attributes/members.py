@@ -17,13 +17,12 @@ from typing import Any
 import torch
 from speechbrain.dataio.dataloader import LoopedLoader
 from speechbrain.utils.checkpoints import Checkpointer
-from speechbrain.utils.distributed import get_local_rank
 from torch.utils.data import DataLoader
 
 from lowmem_ckpt.brain import private, snapshots
 from lowmem_ckpt.brain.attributes import values
 from lowmem_ckpt.brain.batches import Batches
-from lowmem_ckpt.dropin import ranks
+from lowmem_ckpt.dropin import ranks, versions
 
 # A longer container of objects holds data, such as a corpus.
 _MAX_ITEMS = 1000
@@ -127,7 +126,7 @@ def of(obj: Any, rules: Rules) -> Iterator[Member]:
         yield ".<length>", Access.NONE, None, Role.STATE, len(obj)
         yield from ((f"[{n}]", access, n, Role.STATE, item) for n, item in enumerate(obj))
     elif isinstance(obj, types.FunctionType | types.MethodType | functools.partial):
-        yield from _of_function(obj, rules)
+        yield from _of_function(obj)
     elif isinstance(obj, LoopedLoader):
         inner = obj.loader.loader if isinstance(obj.loader, Batches) else obj.loader
         yield ".loader", Access.NONE, None, Role.STATE, inner
@@ -208,7 +207,7 @@ def _of_module(module: torch.nn.Module, rules: Rules) -> Iterator[Member]:
     )
 
 
-def _of_function(function: Any, rules: Rules) -> Iterator[Member]:
+def _of_function(function: Any) -> Iterator[Member]:
     if isinstance(function, functools.partial):
         parts = {"func": function.func, "args": function.args, "keywords": function.keywords}
     elif isinstance(function, types.MethodType):
@@ -231,7 +230,7 @@ def _of_brain(brain: Any, rules: Rules) -> Iterator[Member]:
     is_steering = brain.train_sampler is rules.sampler
     yield ".train_sampler", Access.STEERING, None, Role.STATE, is_steering
     for label, access, key, role, value in _attributes(brain, private.OF_THE_LOOP):
-        yield label, Access.NONE if key in private.run_options() else access, key, role, value
+        yield label, Access.NONE if key in versions.run_options() else access, key, role, value
 
 
 def put(obj: Any, access: Access, key: Any, value: Any, rules: Rules) -> None:
@@ -283,7 +282,7 @@ def is_of_this_process(key: Any, value: Any) -> bool:
         spans = zip(_CLOCKS_AT_IMPORT, _CLOCKS, strict=True)
         return any(first <= value <= clock() for first, clock in spans)
     if name.endswith("rank"):  # That of a matrix is state.
-        return value in (ranks.rank_and_count()[0], get_local_rank())
+        return value in (ranks.rank_and_count()[0], versions.local_rank())
     return bool(_OF_THIS_PROCESS.fullmatch(name))
 
 

@@ -4,13 +4,13 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterable
 
-from lowmem_ckpt.brain import private
 from lowmem_ckpt.brain.attributes import members, values
 from lowmem_ckpt.brain.attributes.changes import BUDGET, SMALL, Change, Changes, Fate
 from lowmem_ckpt.brain.attributes.members import Access, Role
 from lowmem_ckpt.brain.attributes.reach import Kind, Slot
 from lowmem_ckpt.brain.attributes.saving import Cause, Findings
 from lowmem_ckpt.brain.attributes.scope import ANY_START, Scope
+from lowmem_ckpt.dropin import versions
 
 
 class Restorer:
@@ -163,7 +163,7 @@ def _depends_on(change: Change, lost: list[Change]) -> bool:
     """Whether it may tell the recipe that something is there which is not, as `is_set_up` does."""
     for other in lost if _is_member(change) else ():
         is_object = other.fate is Fate.LOST
-        if other.holder == "brain" and other.key in private.run_options():
+        if other.holder == "brain" and other.key in versions.run_options():
             continue
         if other.holder == change.holder:
             lengths = re.findall(r"\d+", "".join(re.findall(r"\[[\d, ]*\]", other.mark)))
