@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from lowmem_ckpt.dropin.load import torch_recovery
     from lowmem_ckpt.dropin.pretrainer import Pretrainer, torch_parameter_transfer
     from lowmem_ckpt.dropin.save import torch_save
+    from lowmem_ckpt.formats.trust import add_safe_globals
     from lowmem_ckpt.models.load import load_model
     from lowmem_ckpt.models.placement import plan_placement
 
@@ -38,6 +39,7 @@ __all__ = [
     "DamagedCheckpointError",
     "Pretrainer",
     "UnsafeCheckpointError",
+    "add_safe_globals",
     "average_checkpoints",
     "ckpt_recency",
     "install",
@@ -58,6 +60,7 @@ _MODULES = {
     "Checkpoint": "dropin.hooks",
     "Checkpointer": "dropin.checkpointer",
     "Pretrainer": "dropin.pretrainer",
+    "add_safe_globals": "formats.trust",
     "average_checkpoints": "dropin.averaging",
     "ckpt_recency": "dropin.hooks",
     "install": "brain.installing",

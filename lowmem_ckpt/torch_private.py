@@ -2,14 +2,17 @@
 
 import ctypes
 import functools
+import itertools
 import operator
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch import _weights_only_unpickler
+from torch.multiprocessing.reductions import StorageWeakRef
 
 T = TypeVar("T", bound=torch.Tensor)
 
@@ -19,7 +22,8 @@ set_grad_enabled = torch._C._set_grad_enabled
 outside_modes = torch._C.DisableTorchFunction
 # Sets or clears the flag that `is_neg` reads, without touching the data.
 lazily_negated = torch._neg_view
-
+# Every build's `c10::TensorImpl` is larger.
+_TENSOR_IMPL_BYTES = 128
 
 # Where the load hooks of `fully_shard` come from. They reshard, and change no key or value.
 FSDP_HOOK_SOURCES = frozenset(
@@ -43,6 +47,54 @@ def _openmp_setter() -> Callable[[int], object] | None:
 def default_safe_globals() -> Mapping[str, Any]:
     """What `torch.load(weights_only=True)` lets a file refer to, by name."""
     return _weights_only_unpickler._get_allowed_globals()
+
+
+def rebuild_functions() -> dict[str, Any]:
+    """Those that torch 2.6 lets a file call and torch 2.1 does not, as far as they exist here."""
+    kinds = ("device_tensor_from_numpy", "parameter_with_state", "qtensor", "wrapper_subclass")
+    names = [f"_rebuild_{kind}" for kind in (*kinds, "nested_tensor", "tensor_v3")]
+    return {f"torch._utils.{n}": f for n in names if (f := getattr(torch._utils, n, None))}
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """Like `id`. In torch 2.1, each call of `untyped_storage` makes a new object."""
+    return storage._cdata
+
+
+def weak_storage(storage: torch.UntypedStorage) -> Callable[[], torch.UntypedStorage | None]:
+    """Like `weakref.ref`, which in torch 2.1 would follow the object and not its memory."""
+    reference = StorageWeakRef(storage)
+    return lambda: torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
+
+
+def swap_tensors_of_2_1(first: torch.Tensor, second: torch.Tensor) -> None:
+    """`torch.utils.swap_tensors`, which came with 2.2, for the three releases of 2.1.
+
+    A Python tensor and its C++ object point at each other, and torch's function exchanges those
+    pointers. Assigning to `.data` is no substitute: a handle would go on dispatching to Python.
+    """
+    if weakref.getweakrefs(first) or weakref.getweakrefs(second):
+        raise RuntimeError("A tensor with weak references cannot be swapped.")
+    changes: list[tuple[object, str, object]] = []
+    for this, other in ((first, second), (second, first)):
+        this._fix_weakref()  # Python has to be the owner.
+        changes += [
+            (this, "__class__", type(other)),
+            (this, "__dict__", vars(other)),
+            (_pointer(id(this), torch.Tensor.__basicsize__, this._cdata), "value", other._cdata),
+            (_pointer(this._cdata, _TENSOR_IMPL_BYTES, id(this)), "value", id(other)),
+        ]
+    # All are made from C, where no interrupt can come between them.
+    list(itertools.starmap(setattr, changes))
+
+
+def _pointer(start: int, size: int, target: int) -> ctypes.c_size_t:
+    """Find the field of a structure that points at `target`."""
+    places = range(start, start + size, ctypes.sizeof(ctypes.c_size_t))
+    for field in map(ctypes.c_size_t.from_address, places):
+        if field.value == target:
+            return field
+    raise RuntimeError("This build of torch 2.1 cannot swap tensors. Use torch 2.2 or later.")
 
 
 def typed_storage(values: torch.Tensor, dtype: torch.dtype) -> Any:
@@ -182,6 +234,11 @@ def module_loader(module: torch.nn.Module) -> Callable[..., None]:
 def module_pre_hooks(module: torch.nn.Module) -> list[Callable[..., None]]:
     hooks = module._load_state_dict_pre_hooks.values()
     return [getattr(hook, "hook", hook) for hook in hooks]
+
+
+def add_module_pre_hook(module: torch.nn.Module, hook: Callable[..., None]) -> Any:
+    """It is `register_load_state_dict_pre_hook` since torch 2.5."""
+    return module._register_load_state_dict_pre_hook(hook, with_module=True)
 
 
 def has_module_post_hooks(module: torch.nn.Module) -> bool:

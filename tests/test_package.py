@@ -27,6 +27,7 @@ LAYERS = [
     "streaming",
     "storage",
     "interrupts",
+    "torch_versions",
     "torch_private",
     "background",
     "threads",

@@ -25,7 +25,7 @@ from lowmem_ckpt.errors import CheckpointError, damaged, replaced, unsafe
 from lowmem_ckpt.formats import torch_reader
 from lowmem_ckpt.formats.kinds import Kind, is_sharded_folder, kind_of
 from lowmem_ckpt.formats.tensor_file import verify_own_checksums
-from lowmem_ckpt.formats.torch_reader import untrusted
+from lowmem_ckpt.formats.trust import untrusted
 from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint
 from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.storage.urls import is_url

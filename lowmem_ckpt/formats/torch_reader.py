@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowmem_ckpt import torch_private
-from lowmem_ckpt.errors import DamagedCheckpointError, UnsafeCheckpointError
+from lowmem_ckpt.errors import DamagedCheckpointError
 from lowmem_ckpt.formats import limits, pickle_machine, zip_reader
 from lowmem_ckpt.formats.kinds import TORCH_INDEX, Kind, kind_of
 from lowmem_ckpt.formats.limits import MAX_DIMENSIONS, MAX_INT64
@@ -24,6 +23,7 @@ from lowmem_ckpt.formats.tree import (
     count_values,
     share_versions,
 )
+from lowmem_ckpt.formats.trust import trusted_globals, untrusted
 from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.streaming.stored import DamagedRecordError, Record, StoredTensor
 
@@ -55,6 +55,9 @@ def build_scalar(dtype: Any, data: Any) -> Any:
 @contextlib.contextmanager
 def allowed_in_torch_load() -> Iterator[None]:
     """For a file whose index has been read, and so is known to hold only numbers of NumPy's."""
+    if torch.__version__ < "2.6":
+        yield
+        return
     kinds = {type(np.dtype(code)) for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
     wanted: list[Any] = [
         np.dtype,
@@ -74,11 +77,7 @@ class TorchVocabulary:
     def __init__(self, find_record: Callable[[str, int], Record], swapped: bool) -> None:
         self._find_record = find_record
         self._swapped = swapped
-        self._trusted = {
-            **_NUMPY_SCALARS,
-            **_user_globals(),
-            **torch_private.default_safe_globals(),
-        }
+        self._trusted = {**_NUMPY_SCALARS, **trusted_globals()}
         # By id: only what `find` has handed out can be called.
         self._builders: dict[int, Callable[..., Any] | None] = {}
         self._tensors = 0
@@ -253,14 +252,6 @@ _NUMPY_SCALARS = {
 }
 
 
-def untrusted(path: str) -> UnsafeCheckpointError:
-    shown = path if path.isprintable() and len(path) < 200 else ascii(path[:200])
-    return UnsafeCheckpointError(
-        f"it refers to {shown}, and loading that could run code. If you trust the file and that "
-        f"name, allow it before the load with torch.serialization.add_safe_globals([{shown}])."
-    )
-
-
 def _with_flags(
     tensor: StoredTensor, function: Any, args: tuple[Any, ...], requires_grad: Any, bits: Any
 ) -> StoredTensor | Call:
@@ -271,16 +262,6 @@ def _with_flags(
 
 def _identity(value: Any) -> Any:
     return value
-
-
-def _user_globals() -> dict[str, Any]:
-    names = {}
-    for entry in torch.serialization.get_safe_globals():
-        if isinstance(entry, tuple):
-            names[entry[1]] = entry[0]
-        else:
-            names[f"{entry.__module__}.{entry.__qualname__}"] = entry
-    return names
 
 
 def read_contents(source: Source, verify: bool) -> Contents:

@@ -19,6 +19,7 @@ from zlib_ng import zlib_ng
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.formats import zip_reader
 from lowmem_ckpt.formats.drafts import Draft, IsInFront, Written
+from lowmem_ckpt.formats.trust import default_globals
 from lowmem_ckpt.storage.interface import Sink, Source
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.segments import Content, Produced, Segment, segment_of
@@ -152,8 +153,8 @@ class _PlainPickler:
         self._puts: dict[Any, bytes] = {}
         self._kinds = torch_private.storage_classes()
         # And for the key of each storage. The format gives a record one dtype.
-        self._keys: dict[torch.dtype, dict[torch.UntypedStorage, bytes]] = {}
-        self._rebuild = torch_private.default_safe_globals()["torch._utils._rebuild_tensor_v2"]
+        self._keys: dict[torch.dtype, dict[int, bytes]] = {}
+        self._rebuild = default_globals()["torch._utils._rebuild_tensor_v2"]
         # The instructions up to a tensor's key and those for its hooks, once they only fetch.
         self._fetches: dict[torch.dtype, tuple[bytes, bytes]] = {}
 
@@ -210,11 +211,11 @@ class _PlainPickler:
             raise NotPlainError
         start, hooks = self._fetches.get(dtype) or (self._start(dtype), None)
         storage, keys = tensor.untyped_storage(), self._keys.setdefault(dtype, {})
-        if storage in keys:
-            key = _get(keys[storage])
+        if (identity := torch_private.storage_id(storage)) in keys:
+            key = _get(keys[identity])
         else:
-            keys[storage] = put()
-            key = _unicode(str(len(self.storages))) + keys[storage]
+            keys[identity] = put()
+            key = _unicode(str(len(self.storages))) + keys[identity]
             self.storages.append(storage)
         is_scalar = not (shape := tensor.shape)
         # fmt: off
@@ -321,9 +322,7 @@ class _Pickler(pickle.Pickler):
         self.contents: list[Content] = []
         self._keys: dict[tuple[int, torch.dtype], str] = {}
         self._kinds = torch_private.storage_classes()
-        trusted = torch_private.default_safe_globals()
-        self._rebuild = trusted["torch._utils._rebuild_tensor_v2"]
-        self._rebuild_as = trusted["torch._utils._rebuild_tensor_v3"]
+        self._rebuild = default_globals()["torch._utils._rebuild_tensor_v2"]
 
     def reducer_override(self, obj: Any) -> Any:
         """Describe an ordinary tensor as torch would, but faster."""
@@ -342,14 +341,16 @@ class _Pickler(pickle.Pickler):
         if kind := self._kinds.get(tensor.dtype):
             return self._rebuild, (_Storage(tensor, kind, tensor.dtype), *layout)
         storage = _Storage(tensor, torch.UntypedStorage, torch.uint8)
-        return self._rebuild_as, (storage, *layout, tensor.dtype)
+        rebuild_as = default_globals()["torch._utils._rebuild_tensor_v3"]
+        return rebuild_as, (storage, *layout, tensor.dtype)
 
     def persistent_id(self, obj: Any) -> Any:
         if type(obj) not in _STORAGES:
             return None
         memory, kind, dtype = obj if type(obj) is _Storage else torch_private.unwrap_storage(obj)
         # The format gives a record one dtype, so a view as another gets a record of its own.
-        key = self._keys.setdefault((id(memory), dtype), str(len(self._keys)))
+        identity = id(memory) if isinstance(memory, Produced) else torch_private.storage_id(memory)
+        key = self._keys.setdefault((identity, dtype), str(len(self._keys)))
         if len(self._keys) > len(self.contents):
             self.contents.append(memory)
         if isinstance(memory, Produced):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lowmem_ckpt import torch_private
+from lowmem_ckpt import torch_private, torch_versions
 from lowmem_ckpt.models import hub
 from lowmem_ckpt.models.placement import (
     Device,
@@ -113,10 +113,10 @@ def _entries(
 
 
 def _free_memory(weights: list[Weight]) -> dict[Device, int]:
-    if not torch.accelerator.is_available():
+    if (accelerator := torch_versions.accelerator()) is None:
         return {"cpu": sys.maxsize}
-    kind = torch.device(0).type
-    backend = torch.get_device_module(kind)
+    kind = accelerator.type
+    backend = torch_versions.device_module(kind)
     if not hasattr(backend, "mem_get_info"):
         raise ValueError(f'torch cannot tell how much memory "{kind}" has free. Pass max_memory.')
     held: Counter[torch.device] = Counter()

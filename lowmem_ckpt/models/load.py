@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch.nn.parameter import is_lazy
 
-from lowmem_ckpt import background, interrupts, torch_private
+from lowmem_ckpt import background, interrupts, torch_private, torch_versions
 from lowmem_ckpt.cleanup import collector_paused
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.models import hub
@@ -171,7 +171,7 @@ def _replace_tensors(weight: Weight, device: torch.device, undo: contextlib.Exit
 
 def _swap(old: torch.Tensor, new: torch.Tensor) -> bool:
     try:
-        torch.utils.swap_tensors(old, new)
+        torch_versions.swap_tensors(old, new)
     except RuntimeError:  # It has views or, as in an RNN, weak references.
         return False
     return True

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from lowmem_ckpt.models.hub import declared_ties
 from lowmem_ckpt.streaming.stored import span
+from lowmem_ckpt.torch_private import storage_id
 
 
 @dataclass(eq=False)
@@ -68,7 +69,7 @@ def find_weights(
             tensors[name] = tensors[source]
     sharing: dict[object, list[str]] = {}
     for name, tensor in tensors.items():
-        owner = tensor.untyped_storage() if has_plain_storage(tensor) else id(tensor)
+        owner = storage_id(tensor.untyped_storage()) if has_plain_storage(tensor) else id(tensor)
         sharing.setdefault(owner, []).append(name)
     return [
         Weight({name: tensors[name] for name in group})

@@ -63,10 +63,10 @@ def is_memory_of(module: torch.nn.Module) -> Callable[[object], bool] | None:
     return (lambda memory: _storage(memory) in storages) if storages else None
 
 
-def _storage(memory: Any) -> torch.UntypedStorage | None:
+def _storage(memory: Any) -> int | None:
     if type(memory) in (torch.Tensor, torch.nn.Parameter) and memory.layout is torch.strided:
-        return memory.untyped_storage()
-    return memory if isinstance(memory, torch.UntypedStorage) else None
+        memory = memory.untyped_storage()
+    return torch_private.storage_id(memory) if isinstance(memory, torch.UntypedStorage) else None
 
 
 def counterparts(module: torch.nn.Module, keys: Mapping[str, object]) -> dict[str, torch.Tensor]:

@@ -17,7 +17,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from zlib_ng import zlib_ng
 
-from lowmem_ckpt import cleanup, torch_private
+from lowmem_ckpt import cleanup, torch_private, torch_versions
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.formats.dcp.dtensors import copy_own_part, is_dtensor, local_tensor
 from lowmem_ckpt.formats.tensor_file import TensorFile
@@ -28,6 +28,7 @@ from lowmem_ckpt.streaming.stored import StoredTensor, contiguous_stride, dense_
 _Tensor: Any = torch.Tensor
 _TORCH_OWN = (torch.Tensor.__torch_function__.__module__, "torch._C", None)
 _CPU = torch.device("cpu")
+_MODULE_LOAD = getattr(_Tensor, "module_load", None)  # Since torch 2.3.
 
 
 def _operations(names: str) -> frozenset[Any]:
@@ -191,7 +192,7 @@ class Loading(TorchFunctionMode):
             self._make_real(handle.content)
             self._adopted.append(handle)
             return func(*args, **kwargs)
-        if func is _Tensor.module_load and is_dtensor(args[0]):
+        if func is _MODULE_LOAD and is_dtensor(args[0]):
             # With torch's option to swap parameters. Its own `copy_` would pass this mode by.
             self.__torch_function__(_Tensor.copy_, types, args[:2])
             self.flush()
@@ -296,7 +297,7 @@ class Loading(TorchFunctionMode):
             content, fingerprint = self._last_read.pop()
             if content.value is None or _fingerprint(content.value) != fingerprint:
                 continue
-            storage = weakref.ref(content.value.untyped_storage())
+            storage = torch_private.weak_storage(content.value.untyped_storage())
             content.value = None
             # A view of it is still about, and what is written there must show in the handle.
             if (kept := storage()) is not None:
@@ -334,7 +335,7 @@ class Loading(TorchFunctionMode):
                 for handle, attributes in zip(handles, kept, strict=True):
                     real = value.detach()
                     vars(real).update(attributes)
-                    torch.utils.swap_tensors(handle, real)
+                    torch_versions.swap_tensors(handle, real)
 
         # Half a swap leaves a tensor without memory.
         with cleanup.on_failure(swap):

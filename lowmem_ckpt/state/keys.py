@@ -147,7 +147,7 @@ def fitting_after_hooks(hooked: Collection[torch.nn.Module]) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for module in hooked:
-            stack.enter_context(module.register_load_state_dict_pre_hook(fit))
+            stack.enter_context(torch_private.add_module_pre_hook(module, fit))
         yield
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lowmem_ckpt import torch_private
+from lowmem_ckpt import torch_private, torch_versions
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import Call, as_stored_tensor, has_text_keys, substitute
 from lowmem_ckpt.state import frozen, quantized, shared_memory
@@ -119,7 +119,7 @@ def _plain_copies(
     is_stock = not (
         has_own_loader(root, torch.nn.Module) or torch_private.has_patched_module_loading()
     )
-    swaps = torch.__future__.get_swap_module_params_on_conversion()
+    swaps = torch_versions.swaps_parameters_on_load()
     if swaps or not (is_stock and isinstance(saved, dict)):
         return None
     # Two lists take a quarter of the room of their pairs.
@@ -169,8 +169,8 @@ def _copying_before_hooks(
     has_override = has_own_loader(root, torch.nn.Module)
     with contextlib.ExitStack() as stack:
         for module in with_post_hooks | ({root} if has_override else set()):
-            note = module.register_load_state_dict_pre_hook(
-                lambda *args: complaints.append(args[-1])
+            note = torch_private.add_module_pre_hook(
+                module, lambda *args: complaints.append(args[-1])
             )
             stack.enter_context(note)
             stack.enter_context(torch_private.prepend_module_post_hook(module, flush))

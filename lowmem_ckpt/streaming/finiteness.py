@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from lowmem_ckpt.streaming.segments import (
     segment_of,
 )
 from lowmem_ckpt.streaming.stored import is_dense, span
+from lowmem_ckpt.torch_private import storage_id
 
 _AS_NUMPY = {
     torch.float32: np.float32,
@@ -48,12 +50,11 @@ class Watch:
         self._alarms = {dtype: Alarm(dtype) for dtype in _DTYPES}
         self._tensors = [(tensor, _storage_of(tensor)) for tensor in tensors]
         self._wanted = {storage: self._alarms.get(t.dtype) for t, storage in self._tensors}
-        self._seen: dict[torch.UntypedStorage | None, torch.dtype] = {}
+        self._seen: dict[int | None, torch.dtype] = {}
 
     def attach(self, segment: Segment, content: Content) -> Segment:
         """`segment` holds all that the save takes of `content`."""
-        storage = _storage_of(content) if isinstance(content, torch.Tensor) else content
-        if isinstance(storage, torch.UntypedStorage) and (alarm := self._wanted.get(storage)):
+        if (storage := _storage_of(content)) and (alarm := self._wanted.get(storage)):
             is_alike = getattr(content, "dtype", alarm.dtype) is alarm.dtype
             if is_alike and not segment.size % alarm.dtype.itemsize:
                 segment.alarm, self._seen[storage] = alarm, alarm.dtype
@@ -70,9 +71,10 @@ class Watch:
         ]
 
 
-def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    is_ordinary = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
-    return tensor.untyped_storage() if is_ordinary and (tensor.is_cpu or tensor.is_cuda) else None
+def _storage_of(content: Any) -> int | None:
+    if type(content) in PLAIN_TYPES and content.layout is torch.strided:
+        return storage_id(content.untyped_storage()) if content.is_cpu or content.is_cuda else None
+    return storage_id(content) if isinstance(content, torch.UntypedStorage) else None
 
 
 def look(batch: Batch, views: Sequence[memoryview]) -> None:

@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from lowmem_ckpt import torch_private
+from lowmem_ckpt import torch_private, torch_versions
 from lowmem_ckpt.streaming.memory import ALIGNMENT, allocate, raw_bytes
 from lowmem_ckpt.streaming.options import core_count
 from lowmem_ckpt.streaming.stored import is_dense, outermost, same_layout, span
@@ -84,7 +84,7 @@ class Link:
         for device in (d for d in devices if d.type != "cuda"):
             # There the lanes use streams of their own, if it has any, and each transfer blocks.
             with contextlib.suppress(RuntimeError, ValueError):
-                torch.accelerator.synchronize(device)
+                torch_versions.synchronize(device)
 
     @contextlib.contextmanager
     def joined(self) -> Iterator[None]:

@@ -21,6 +21,7 @@ from lowmem_ckpt.streaming.stored import (
     same_layout,
     span,
 )
+from lowmem_ckpt.torch_versions import increment_versions
 
 Copy = tuple[StoredTensor, torch.Tensor]
 
@@ -78,7 +79,7 @@ class Plan:
     def note_writes(self) -> None:
         """Autograd must notice what is read straight into a tensor, as it would after `copy_`."""
         routed = zip(self._copies, self._routes, strict=True)
-        torch.autograd.graph.increment_version([copy[1] for copy, route in routed if route])
+        increment_versions([copy[1] for copy, route in routed if route])
 
     def batches(self, buffer_size: int, read_whole: Callable[[Record], bool]) -> Iterator[Batch]:
         """Split large records and join small ones. No batch needs more than `buffer_size`.

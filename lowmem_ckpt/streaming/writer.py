@@ -40,6 +40,7 @@ from lowmem_ckpt.streaming.segments import (
     segment_of,
 )
 from lowmem_ckpt.streaming.stored import span
+from lowmem_ckpt.torch_private import storage_id
 
 # They mostly wait for the disk, which needs several requests under way, whatever the cores.
 _LANES = 4
@@ -212,12 +213,12 @@ def take_snapshot(
             result[number] = content.detach().cpu()  # It is empty, or its device has no addresses.
         elif isinstance(content, Memory):
             extent = _extent(number, content)
-            for copied in shared.get(id(extent.storage), ()):
+            for copied in shared.get(storage_id(extent.storage), ()):
                 if copied.start <= extent.start and extent.end <= copied.end:
                     places.append((extent, copied))
                     break
             else:
-                missing.setdefault(id(extent.storage), []).append(extent)
+                missing.setdefault(storage_id(extent.storage), []).append(extent)
     places += _copy(missing.values(), options, shared, watch)
 
     copies: dict[int, tuple[torch.Tensor, memoryview]] = {}
@@ -255,7 +256,7 @@ def _copy(
     _fill(copy, segments, options)
     for copied, _ in ranges:
         copied.copy = copy
-        shared.setdefault(id(copied.storage), []).append(copied)
+        shared.setdefault(storage_id(copied.storage), []).append(copied)
     return [(extent, copied) for copied, members in ranges for extent in members]
 
 

@@ -23,6 +23,7 @@ from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.reader import Reader
 from lowmem_ckpt.streaming.stored import Record, StoredTensor, contiguous_stride
+from lowmem_ckpt.torch_private import storage_id
 
 KeyPath = tuple[str | int, ...]
 
@@ -79,7 +80,7 @@ class FlatState:
         if _is_ordinary(local):
             storage = local.untyped_storage()
             layout = (local.storage_offset(), local.shape, local.stride(), local.dtype, value.shape)
-            identity = id(storage), layout, local.is_conj(), local.is_neg()
+            identity = storage_id(storage), layout, local.is_conj(), local.is_neg()
             first, _ = self._first_keys.setdefault(identity, (key, storage))
             self.tensors.setdefault(first, value)
             self.stored_as[key] = first
