@@ -22,14 +22,14 @@ from lowmem_ckpt.state import frozen
 from lowmem_ckpt.state.module_check import EXTRA_STATE
 from lowmem_ckpt.storage import urls
 from lowmem_ckpt.store import copying, health, meta, publishing
-from lowmem_ckpt.store.checkpoint import PREFIX, SUFFIX, Entry, as_far_as_readable
+from lowmem_ckpt.store.checkpoint import PREFIX, SUFFIX, Entry, StoredCheckpoint, as_far_as_readable
 from lowmem_ckpt.store.flaws import Flaw
 from lowmem_ckpt.store.names import Identity
 from lowmem_ckpt.streaming.options import StreamOptions, parse_size
 from lowmem_ckpt.streaming.segments import CHUNK_BYTES, Produced
 from lowmem_ckpt.streaming.stored import StoredTensor, contiguous_stride, same_layout
 from lowmem_ckpt.tools.choosing import is_one_file
-from lowmem_ckpt.tools.outputs import new_files, require_folder
+from lowmem_ckpt.tools.outputs import new_files, require_folder, to_replace
 
 _TO_A_FOLDER = "Export it to a folder instead."
 _READING = StreamOptions(parse_size("8MiB"))
@@ -37,7 +37,7 @@ _READING = StreamOptions(parse_size("8MiB"))
 
 _DEFAULT_SHARD_SIZE = parse_size("5GB")
 # The rest of the 64 MiB is for reading, casts and indexes.
-_WRITE_BUFFER = parse_size("16MiB")
+WRITE_BUFFER = parse_size("16MiB")
 
 # Each read of a transposed tensor takes a pass over all of it, so it fetches this many chunks.
 _STRIDED_CHUNKS = 16
@@ -60,6 +60,10 @@ class Input:
         index = self.file.index if self.file else None
         return bool(weights_of(index) or frozen.left_out(index))
 
+    @property
+    def warnings(self) -> list[str]:
+        return [f"{self.path.parent}/{flaw}." for flaw in self.flaws]
+
 
 def _open_inputs(
     path: Path, only: list[str] | None, open_files: contextlib.ExitStack, warnings: list[str]
@@ -67,25 +71,21 @@ def _open_inputs(
     if is_one_file(path):
         if only and set(only) != {path.stem}:
             raise UsageError(f"--only chooses among a checkpoint's files, and {path} is one file.")
-        source = _open(path.stem, Entry.at(path), open_files)
+        source = open_input(path.stem, Entry.at(path), open_files)
         if not source.file:
             raise UsageError(f"{path} is no checkpoint, and no file of torch's or safetensors'.")
         return [source]
-    stored = as_far_as_readable(path, storage.listing(path))
-    stored.require_known_format()
-    if not (files := sorted(stored.files, key=stored.files.__getitem__)):
-        if inner := [name for name in stored.names if name.startswith(PREFIX + "+")]:
-            raise UsageError(f"{path} holds checkpoints. Name one, such as {path / max(inner)}.")
-        raise UsageError(f"{path} is no checkpoint: it has no {SUFFIX} file.")
+    stored = checkpoint_at(path)
+    files = sorted(stored.files, key=stored.files.__getitem__)
     if only:
         names = [name if name in files else name.removesuffix(SUFFIX) for name in only]
         if unknown := [name for name in names if name not in files]:
             raise UsageError(f'{path} has no "{unknown[0]}". It has {", ".join(files)}.')
-        return [_open(name, stored.entry(name), open_files) for name in dict.fromkeys(names)]
+        return [open_input(name, stored.entry(name), open_files) for name in dict.fromkeys(names)]
     for name in sorted(set(filter(None, map(health.owner_of, stored.described))) - set(files)):
         warnings.append(f"{path / name}{SUFFIX} was saved, but is missing now.")
     try:
-        inputs = [_open(name, stored.entry(name), open_files) for name in files]
+        inputs = [open_input(name, stored.entry(name), open_files) for name in files]
     except CheckpointError as error:
         raise CheckpointError(f"{error} To export the others, name them with --only.") from None
     if chosen := [source for source in inputs if source.has_weights]:
@@ -93,7 +93,15 @@ def _open_inputs(
     raise UsageError(f"{path} holds no weights. With --only, choose among {', '.join(files)}.")
 
 
-def _open(name: str, entry: Entry, open_files: contextlib.ExitStack) -> Input:
+def checkpoint_at(path: Path) -> StoredCheckpoint:
+    stored = as_far_as_readable(path, storage.listing(path))
+    stored.require_known_format()
+    if not stored.files:
+        raise UsageError(f"{path} is no checkpoint: it has no {SUFFIX} file.")
+    return stored
+
+
+def open_input(name: str, entry: Entry, open_files: contextlib.ExitStack) -> Input:
     if not entry.holds_tensors(if_blank=True):
         entry.check(_READING)
         return Input(name, entry.path, None, flaws=entry.flaws)
@@ -121,21 +129,22 @@ class Report:
     # The names that a safetensors file leaves out, each with the name that it keeps.
     tied: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    # For each loadable of an inference YAML, the recoverables, parts or file that it comes from.
+    sources: dict[str, list[str]] = field(default_factory=dict)
 
 
 def export(request: Request, on_progress: Callable[[int], object]) -> Report:
-    is_safetensors = request.output.suffix.lower() == _SAFETENSORS
-    _check_output(request, is_safetensors)
+    check_output(request)
     with contextlib.ExitStack() as open_files:
         warnings: list[str] = []
         inputs = _open_inputs(request.checkpoint, request.only, open_files, warnings)
         report = Report([source.name for source in inputs], warnings=warnings)
-        warnings += [f"{source.path.parent}/{flaw}." for source in inputs for flaw in source.flaws]
-        states = {s.name: _state(s, request, report) for s in inputs if s.file}
+        warnings += [warning for source in inputs for warning in source.warnings]
+        states = {s.name: state_of(s, request, report) for s in inputs if s.file}
         if request.strip_prefix:
             states = stripped(states, request.strip_prefix)
-        options = StreamOptions(_WRITE_BUFFER, on_progress=on_progress)
-        if is_safetensors:
+        options = StreamOptions(WRITE_BUFFER, on_progress=on_progress)
+        if is_safetensors(request.output):
             state = _as_one_state(inputs, states)
             report.tied = _ties(state)
             written = _write_safetensors(inputs, state, request, options)
@@ -161,16 +170,20 @@ def export_whole(request: Request, on_progress: Callable[[int], object]) -> Repo
     if storage.exists(root / meta.FILE_NAME):
         raise UsageError(f"{root} is a checkpoint. Export to another folder.")
     name = Identity.of(urls.absolute(source), stored.meta).name
-    _to_replace(root, [name], [Input(name, source, None)], request.force)
+    to_replace(root, [name], [source], request.force)
     with contextlib.closing(publishing.Staged(root, name.removeprefix(f"{PREFIX}+"))) as staged:
         path = copying.copy(stored, staged, on_progress)
     warnings = [f"{source}/{flaw}." for flaw in stored.flaws]
     return Report(sorted(stored.files), {path: storage.size_of(path)}, warnings=warnings)
 
 
-def _check_output(request: Request, is_safetensors: bool) -> None:
+def is_safetensors(output: Path) -> bool:
+    return output.suffix.lower() == _SAFETENSORS
+
+
+def check_output(request: Request) -> None:
     output = request.output
-    if is_safetensors:
+    if is_safetensors(output):
         if storage.is_folder(output):
             raise UsageError(f"{output} is a folder.")
     elif request.max_shard_size:
@@ -183,10 +196,10 @@ def _check_output(request: Request, is_safetensors: bool) -> None:
         )
     elif storage.exists(output / meta.FILE_NAME):
         raise UsageError(f"{output} is a checkpoint. Export to another folder.")
-    require_folder(output.parent if is_safetensors else output)
+    require_folder(output.parent if is_safetensors(output) else output)
 
 
-def _state(source: Input, request: Request, report: Report) -> Any:
+def state_of(source: Input, request: Request, report: Report) -> Any:
     assert source.file
     if absent := frozen.left_out(source.file.index):
         report.warnings.append(
@@ -225,7 +238,7 @@ def _write_safetensors(
 ) -> list[Path]:
     output, folder = request.output, request.output.parent
     parts = _split_into_shards(state, output.name, request.max_shard_size or _DEFAULT_SHARD_SIZE)
-    replaced = _to_replace(folder, _earlier_files(output), inputs, request.force)
+    replaced = to_replace(folder, _earlier_files(output), [s.path for s in inputs], request.force)
     try:
         prepared = {
             name: prepare(part, "safetensors", output, _TO_A_FOLDER) for name, part in parts.items()
@@ -245,7 +258,7 @@ def _write_folder(
     inputs: list[Input], states: dict[str, Any], request: Request, options: StreamOptions
 ) -> list[Path]:
     names = [source.name + SUFFIX for source in inputs]
-    replaced = _to_replace(request.output, names, inputs, request.force)
+    replaced = to_replace(request.output, names, [s.path for s in inputs], request.force)
     with new_files(request.output, names, replaced) as staged:
         for source, name in zip(inputs, names, strict=True):
             if source.file:
@@ -253,18 +266,6 @@ def _write_folder(
             else:
                 storage.copy(source.path, staged / name)
     return [request.output / name for name in names]
-
-
-def _to_replace(folder: Path, names: list[str], inputs: list[Input], force: bool) -> list[str]:
-    taken = [name for name in names if storage.exists(folder / name, follow_links=False)]
-    originals = {storage.resolve(source.path) for source in inputs}
-    originals.update(storage.resolve(source.path.parent) / source.path.name for source in inputs)
-    for name in taken:
-        if storage.resolve(folder) / name in originals:
-            raise UsageError(f"{folder / name} is what is being exported. Choose another OUTPUT.")
-    if taken and not force:
-        raise UsageError(f"{folder / taken[0]} exists. Choose another OUTPUT, or pass --force.")
-    return taken
 
 
 def stripped(states: Mapping[str, Any], prefix: str) -> dict[str, Any]:

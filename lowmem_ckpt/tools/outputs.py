@@ -23,6 +23,22 @@ def _nearest(path: Path) -> Path:
     return next(filter(storage.exists, (path, *path.absolute().parents)))
 
 
+def to_replace(folder: Path, names: list[str], sources: Sequence[Path], force: bool) -> list[str]:
+    """Return those of `names` that exist. Even `force` replaces none of the `sources`."""
+    taken = [name for name in names if storage.exists(folder / name, follow_links=False)]
+    originals = {*map(storage.resolve, sources), *map(_in_real_folder, sources)}
+    for name in taken:
+        if _in_real_folder(folder / name) in originals:
+            raise UsageError(f"{folder / name} is what is being exported. Choose another OUTPUT.")
+    if taken and not force:
+        raise UsageError(f"{folder / taken[0]} exists. Choose another OUTPUT, or pass --force.")
+    return taken
+
+
+def _in_real_folder(path: Path) -> Path:
+    return storage.resolve(path.parent) / path.name
+
+
 @contextlib.contextmanager
 def new_files(folder: Path, names: Sequence[str], replaced: Sequence[str] = ()) -> Iterator[Path]:
     """Yield a hidden folder to write `names` in, and then move them to `folder`.
@@ -65,13 +81,18 @@ def _move_into(folder: Path, staged: Path, names: Sequence[str], replaced: Seque
         aside = folder / staged.name.replace(".writing-", ".replaced-")
         storage.make_folders(aside)
         moves = [(folder / name, aside / name) for name in replaced]
+        moves += [(staged / name, folder / name) for name in names]
         try:
-            _move_all([*moves, *((staged / name, folder / name) for name in names)])
+            for parent in {target.parent for _, target in moves}:
+                storage.make_folders(parent)
+            _move_all(moves)
         except BaseException:
             with contextlib.suppress(OSError):
-                storage.at(aside).delete(aside, is_folder=True)
+                if not storage.files_below(aside):
+                    storage.discard(aside)
             raise
-        storage.sync_folder(folder)
+        for parent in {folder, *((folder / name).parent for name in names)}:
+            storage.sync_folder(parent)
         storage.discard(aside)
     storage.sync_folder(folder)
 

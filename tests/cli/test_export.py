@@ -263,9 +263,27 @@ def test_an_adapted_model_takes_its_buffers_along(export, pretrainer_class):
     assert "model.rest is missing" in export(path, "again", status=1).err
 
 
+@pytest.mark.parametrize(
+    ("choice", "number"), [("--min-key loss", 1), ("--max-key loss", 0), ("--latest", 2)]
+)
+def test_a_checkpoint_is_chosen_from_a_runs_folder(export, choice, number):
+    models = [mlp() for _ in range(3)]
+    saves = [save_own("run", {"loss": n}, model=m) for n, m in zip((3, 1, 2), models, strict=True)]
+    assert saves[number].path.name in export("run", "out", *choice.split()).out
+    assert_same(exported("out"), models[number].state_dict())
+    export("run", "copy", "--whole", *choice.split())
+    assert os.listdir("copy") == [saves[number].path.name]
+
+
+def test_a_folder_without_weights_is_no_checkpoint(export):
+    assert "is no checkpoint" in export(".", "out", status=2).err
+
+
 def test_the_report_as_json(export):
-    result = export(save_own("run", model=Tied()).path, "a.safetensors", "--json")
-    assert json.loads(result.out) == {
+    path = save_own("run", model=Tied()).path
+    assert json.loads(export(path, "a.safetensors", "--json").out) == {
+        "checkpoint": str(path),
+        "sources": {},
         "recoverables": ["model"],
         "files": [{"path": "a.safetensors", "size": os.path.getsize("a.safetensors")}],
         "tied": {"head.weight": "embedding.weight"},
@@ -291,7 +309,8 @@ def test_help_has_an_example(export):
     [
         ("absent out", "absent does not exist"),
         ("save out", "holds checkpoints. Name one"),
-        (". out", "is no checkpoint"),
+        (". out", "save holds checkpoints"),
+        ("{}/.. out --max-key WER", 'No checkpoint has "WER"'),
         ("{} out --only modle", 'has no "modle". It has counter, model,'),
         ("{}/model.ckpt out --only optimizer", "is one file"),
         ("{} a.safetensors --only counter", '"counter" is no state dict'),

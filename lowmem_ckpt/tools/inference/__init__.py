@@ -1,0 +1,1 @@
+"""From a run and its inference YAML to a folder that `from_hparams` loads."""
