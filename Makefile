@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark soak mirror-soak gpu-wheels gpu-check
+.PHONY: demo test matrix lint benchmark soak mirror-soak gpu-wheels gpu-check
 .PHONY: check-sweep resume-sweep interrupt-sweep optimizer-sweep
 
 demo: $(VENV)/.installed-demo
@@ -11,9 +11,12 @@ demo: $(VENV)/.installed-demo
 	$(BIN)/python -m recipes.demo.bucket
 
 # The tests start many interpreters, which may have been told to write no bytecode themselves.
-test: $(VENV)/.installed-test
+test: $(VENV)/.installed-test build/speechbrain-0.5.16 build/speechbrain-1.0.3
 	@$(BIN)/python -m compileall -q lowmem_ckpt benchmarks recipes tests
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
+
+matrix: $(VENV)/.installed-matrix
+	$(BIN)/python -m tests.versions.matrix $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
@@ -67,6 +70,11 @@ gpu-check:
 		--target $(GPU_SITE) --requirement benchmarks/gpu-requirements.txt
 	PYTHONPATH="$(CURDIR):$(CURDIR)/$(GPU_SITE)$${PYTHONPATH:+:$$PYTHONPATH}" \
 		$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+build/speechbrain-%: | $(BIN)/pip
+	rm -rf $@.part
+	$(BIN)/python -m pip install --quiet --no-deps --target $@.part speechbrain==$*
+	mv $@.part $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and \

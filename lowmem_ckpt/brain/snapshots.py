@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from lowmem_ckpt.brain import private
 from lowmem_ckpt.dropin.versions import AddNoise, AddReverb, FastDropChunk, SpectrogramDrop
+from lowmem_ckpt.torch_versions import GradScaler, accelerator, device_module
 
 # Recipes keep statistics in dicts by stage.
 _STAGE_KEYS = {stage: f"<{stage}>" for stage in Stage}
@@ -88,12 +89,12 @@ def revived(value: Any, home: torch.device) -> Any:
 
 def device_offset(device: torch.device) -> int:
     """From the current one. A backend with one device, such as MPS, need not say which that is."""
-    return device.index - getattr(torch.get_device_module(device), "current_device", lambda: 0)()
+    return device.index - getattr(device_module(device), "current_device", lambda: 0)()
 
 
 def beside(home: torch.device, offset: int) -> torch.device:
     index = (home.index or 0) + offset
-    exists = 0 <= index < torch.get_device_module(home).device_count()
+    exists = 0 <= index < device_module(home).device_count()
     return torch.device(home.type, index) if offset and exists else home
 
 
@@ -111,7 +112,7 @@ def generator_states(devices: list[torch.device]) -> dict[str, Any]:
         "python": python_state(random),
         "numpy": packed(np.random.get_state(legacy=False)),
         "devices": {
-            key: torch.get_device_module(device).get_rng_state(device)
+            key: device_module(device).get_rng_state(device)
             for key, device in _by_key(devices).items()
         },
     }
@@ -123,7 +124,7 @@ def set_generator_states(states: dict[str, Any], devices: list[torch.device]) ->
     np.random.set_state(unpacked(states["numpy"]))
     for key, device in _by_key(devices).items():
         if key in states["devices"]:
-            torch.get_device_module(device).set_rng_state(states["devices"][key], device)
+            device_module(device).set_rng_state(states["devices"][key], device)
 
 
 def fits_devices(states: dict[str, Any], devices: list[torch.device]) -> bool:
@@ -283,7 +284,7 @@ def _masks(augmenter: Any) -> dict[str, Any] | None:
 
 
 def _set_masks(augmenter: Any, state: dict[str, Any]) -> None:
-    device = None if state["on_cpu"] else torch.accelerator.current_accelerator()
+    device = None if state["on_cpu"] else accelerator()
     # Deterministic algorithms rule out CUDA's cumsum of floats. An overflow keeps the parity.
     masks = torch.zeros(state["shape"], dtype=torch.uint8, device=device or "cpu")
     masks[state["edges"].unbind(1)] = 1
@@ -353,7 +354,7 @@ _KINDS = [
     _StateKind("replace", SpectrogramDrop, lambda augmenter: augmenter.replace, _set_replacement),
     _StateKind("steps", GlobalNorm, lambda normalizer: normalizer.step_count, _set_step_count),
     _StateKind("stopper", EpochCounterWithStopper, _stopper, _set_stopper, covers=_OF_STOPPING),
-    _StateKind("scaler", torch.GradScaler, lambda scaler: scaler.state_dict() or None, _set_scaler),
+    _StateKind("scaler", GradScaler, lambda scaler: scaler.state_dict() or None, _set_scaler),
 ]
 
 
@@ -432,7 +433,7 @@ class Snapshots:
 
     def _carriers(self) -> list[tuple[str, _StateKind, Any]]:
         recoverables = self._brain.checkpointer.recoverables.values()
-        saved = {id(obj) for obj in recoverables if isinstance(obj, torch.GradScaler)}
+        saved = {id(obj) for obj in recoverables if isinstance(obj, GradScaler)}
         return [
             (f"{path}:{kind.name}", kind, obj)
             for path, obj in self.objects()

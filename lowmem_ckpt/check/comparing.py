@@ -10,7 +10,7 @@ BATCH, POSITION = "the batch", "the position in training"
 
 _KEEP_IT = (
     "Keep such state in an attribute of the Brain or of a module, or in a recoverable. No "
-    "checkpoint holds a global or a closure."
+    "checkpoint holds a global, or a closure that only a global leads to."
 )
 SEED_IT = (
     "Seed every generator with a fixed number, as `speechbrain.utils.seed_everything` does for the "

@@ -19,6 +19,7 @@ import torch
 from speechbrain.utils.checkpoints import Checkpointer
 from zlib_ng import zlib_ng
 
+from lowmem_ckpt.brain.private import MODULE_INTERNALS
 from lowmem_ckpt.check.messages import Fingerprints, Kind, Owner
 
 _CHUNK_BYTES = 16 * 1024**2
@@ -26,7 +27,6 @@ _CHUNK_BYTES = 16 * 1024**2
 _MAX_VALUES, _MAX_ITEMS, _MAX_BYTES = 20_000, 1_000, 1024**2
 _MAX_TEXT = 40
 
-_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _SEQUENCES = (list, tuple, collections.deque)
 _SCALARS = (numbers.Number, str, bytes, enum.Enum, type(None), np.generic, os.PathLike)
 _OPAQUE = (types.ModuleType, logging.Logger, Checkpointer)
@@ -206,7 +206,7 @@ def _parts(obj: Any) -> Iterator[Named]:
         return
     attributes = _attributes(obj)
     if isinstance(obj, torch.nn.Module):
-        attributes = [(name, value) for name, value in attributes if name not in _OF_EVERY_MODULE]
+        attributes = [(name, value) for name, value in attributes if name not in MODULE_INTERNALS]
         attributes += [*obj.named_children(), *obj.named_buffers(recurse=False)]
     yield from ((f".{name}", value) for name, value in attributes)
 

@@ -13,11 +13,12 @@ import torch
 
 from lowmem_ckpt.check import messages, trial
 from lowmem_ckpt.check.messages import PREEMPTED, Ended, Trial
+from lowmem_ckpt.torch_versions import accelerator
 
 
 def main() -> None:
     # A driver does not survive a fork, and neither do the system libraries of macOS.
-    can_fork = sys.platform == "linux" and not torch.accelerator.is_available()
+    can_fork = sys.platform == "linux" and not accelerator()
     if can_fork:
         torch.optim.SGD([torch.zeros(1)]).zero_grad()  # The first optimizer imports for seconds.
     gc.freeze()

@@ -25,6 +25,7 @@ from lowmem_ckpt import cleanup, interrupts
 from lowmem_ckpt.dropin import versions
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.torch_private import default_store
+from lowmem_ckpt.torch_versions import accelerator
 
 T = TypeVar("T")
 
@@ -141,7 +142,7 @@ def on_any(*flags: bool) -> list[bool]:
 def _sendable(tensor: torch.Tensor, group: Any) -> torch.Tensor:
     if group is not None or "cpu:" in dist.get_backend_config():
         return tensor
-    return tensor.to(torch.accelerator.current_accelerator())
+    return tensor.to(accelerator())
 
 
 def side_group() -> Any:

@@ -36,6 +36,13 @@ def rename_old_keys(state_dict: Any) -> Any:
     return rename(state_dict) if rename else state_dict
 
 
+def renamed(path: str) -> str:
+    """Return what the installed version calls a part of a layer."""
+    for old, new in getattr(checkpoints, "KEYS_MAPPING", {}).items():
+        path = path.replace(old, new)
+    return path
+
+
 def _class(name: str, *modules: str) -> Any:
     """Return it from the first of SpeechBrain's modules that has it, or one with no instances."""
     for module in modules:

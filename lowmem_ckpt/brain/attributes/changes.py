@@ -17,6 +17,7 @@ from lowmem_ckpt.brain.attributes.reach import Found, Kind, Slot
 BUDGET = 16 * 1024 * 1024
 # No larger value is copied on the mere chance that it will be needed.
 SMALL = 256 * 1024
+from lowmem_ckpt.dropin.versions import renamed
 
 
 class Fate(str, enum.Enum):
@@ -113,7 +114,9 @@ class Changes:
     @classmethod
     def unpack(cls, packed: dict[str, torch.Tensor]) -> "Changes":
         table = json.loads(packed["text"].numpy().tobytes())
-        rows = (Change(**dict(zip(table["fields"], row, strict=True))) for row in table["rows"])
+        rows = [Change(**dict(zip(table["fields"], row, strict=True))) for row in table["rows"]]
+        for change in rows:  # The run may have begun beside an older SpeechBrain.
+            change.path, change.holder = renamed(change.path), renamed(change.holder)
         return cls(
             {change.path: change for change in rows},
             bytearray(packed["data"].numpy()),

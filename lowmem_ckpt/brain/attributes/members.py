@@ -23,6 +23,7 @@ from lowmem_ckpt.brain import private, snapshots
 from lowmem_ckpt.brain.attributes import values
 from lowmem_ckpt.brain.batches import Batches
 from lowmem_ckpt.dropin import ranks, versions
+from lowmem_ckpt.torch_versions import GradScaler
 
 # A longer container of objects holds data, such as a corpus.
 _MAX_ITEMS = 1000
@@ -99,7 +100,7 @@ def _is_open(kind: type) -> bool:
         type,
         types.ModuleType,
         torch.Tensor,
-        torch.GradScaler,
+        GradScaler,
         torch.jit.ScriptModule,
         Checkpointer,
     )
