@@ -129,7 +129,6 @@ class _Call:
 
 def _keep_settings() -> Callable[[], None]:
     collects, has_grad, filters = gc.isenabled(), torch.is_grad_enabled(), warnings.filters
-    trusted = getattr(torch.serialization, "get_safe_globals", list)()
     restore_modes = torch_private.keep_function_modes()
 
     def restore() -> None:
@@ -137,9 +136,6 @@ def _keep_settings() -> Callable[[], None]:
         torch.set_grad_enabled(has_grad)
         (gc.enable if collects else gc.disable)()
         warnings.filters = filters
-        if torch.__version__ >= "2.6":
-            torch.serialization.clear_safe_globals()
-            torch.serialization.add_safe_globals(trusted)
 
     return restore
 

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import operator
+import pkgutil
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +25,11 @@ outside_modes = torch._C.DisableTorchFunction
 lazily_negated = torch._neg_view
 # Every build's `c10::TensorImpl` is larger.
 _TENSOR_IMPL_BYTES = 128
+
+ANNEALERS = {
+    "torch.optim.lr_scheduler.OneCycleLR": ("_annealing_cos", "_annealing_linear"),
+    "torch.optim.swa_utils.SWALR": ("_cosine_anneal", "_linear_anneal"),
+}
 
 # Where the load hooks of `fully_shard` come from. They reshard, and change no key or value.
 FSDP_HOOK_SOURCES = frozenset(
@@ -54,6 +60,21 @@ def rebuild_functions() -> dict[str, Any]:
     kinds = ("device_tensor_from_numpy", "parameter_with_state", "qtensor", "wrapper_subclass")
     names = [f"_rebuild_{kind}" for kind in (*kinds, "nested_tensor", "tensor_v3")]
     return {f"torch._utils.{n}": f for n in names if (f := getattr(torch._utils, n, None))}
+
+
+def annealing_functions() -> dict[str, Any]:
+    """The formulas that older releases put into the state dicts of two schedulers."""
+    members = [
+        (f"{path}.{name}", getattr(pkgutil.resolve_name(path), name, None))
+        for path, names in ANNEALERS.items()
+        for name in names
+    ]
+    return {path: function for path, function in members if function}
+
+
+def location_restorer(map_location: Any) -> Callable[[Any, str], Any]:
+    """What `torch.load` calls with each storage and the name of the device that it was saved on."""
+    return torch.serialization._get_restore_location(map_location)
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
-import functools
+import dataclasses
 import gc
+import inspect
 import pickle
 import re
 import sys
@@ -11,18 +12,17 @@ import types
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
 
-from lowmem_ckpt import cleanup, storage, text_files
-from lowmem_ckpt.dropin import hooks, ranks
+from lowmem_ckpt import storage, text_files
+from lowmem_ckpt.dropin import hooks, ranks, torch_load
 from lowmem_ckpt.dropin.steps import Step
-from lowmem_ckpt.errors import CheckpointError, damaged, replaced, unsafe
-from lowmem_ckpt.formats import torch_reader
+from lowmem_ckpt.errors import CheckpointError, damaged, naming, replaced, unsafe
+from lowmem_ckpt.formats import limits, torch_reader
 from lowmem_ckpt.formats.kinds import Kind, is_sharded_folder, kind_of
 from lowmem_ckpt.formats.tensor_file import verify_own_checksums
 from lowmem_ckpt.formats.trust import untrusted
@@ -30,7 +30,6 @@ from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint
 from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.storage.urls import is_url
 from lowmem_ckpt.streaming.options import StreamOptions
-from lowmem_ckpt.threads import uninterrupted
 
 _ALIGNER = "speechbrain.alignment.aligner"
 # What a parser raises for content that it cannot make sense of.
@@ -45,11 +44,6 @@ _SIMPLE_HOOKS = {
     "speechbrain.utils.epoch_loop",
 }
 
-_active = ContextVar("absent_devices_go_to_cpu", default=False)
-# torch asks in order of priority, and its own start at 10. Ties cannot be sorted, so be odd.
-_PRIORITY = -7_451
-_registered: list[bool] = []
-
 # Code from these knows no object of the user's unless it is handed one.
 _LIBRARIES = {"lowmem_ckpt", "numpy", "speechbrain", "torch", "yaml", *sys.stdlib_module_names}
 _MAX_OBJECTS = 1_000_000
@@ -57,6 +51,17 @@ _MAX_OBJECTS = 1_000_000
 
 def is_speechbrains(hook: object) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("speechbrain.")
+
+
+def limits_for(hook: object) -> contextlib.AbstractContextManager[None]:
+    """The aligner keeps a tensor for each utterance of a corpus, which is beyond our limits."""
+    is_aligners = getattr(hook, "__module__", None) == _ALIGNER
+    return limits.lifted() if is_aligners else contextlib.nullcontext()
+
+
+def _calls_torch_load(hook: Any) -> bool:
+    code = getattr(inspect.unwrap(hook), "__code__", None)
+    return code is not None and {"torch", "load"} <= set(_names(code))
 
 
 class UserHookStep(Step):
@@ -98,8 +103,10 @@ class UserHookStep(Step):
     def _call(self, obj: Any, path: Any) -> None:
         end_of_epoch = self.request.end_of_epoch
         arguments = (obj, path) if end_of_epoch is None else (obj, path, end_of_epoch)
+        # `verify` has seen the checksums.
+        options = dataclasses.replace(self.options, verify=False, on_progress=None)
         try:
-            with absent_devices_go_to_cpu():
+            with torch_load.without_code(options, for_all=not self.is_users):
                 hooks.without_device(self.request.hook, len(arguments))(*arguments)
         except CheckpointError:
             raise
@@ -109,9 +116,9 @@ class UserHookStep(Step):
             raise
 
     def _explain(self, error: Exception) -> CheckpointError | None:
-        refused = re.search(r"GLOBAL (\S+)", str(error))
+        refused = re.search(r"(?:GLOBAL|Unsupported class) (\S+)", str(error))
         if refused and isinstance(error, pickle.UnpicklingError):
-            return unsafe(self.path, untrusted(refused[1]))
+            return unsafe(self.path, untrusted(refused[1], is_by_torch=True))
         is_torch_file = self.source and _is_for_torch(self.source)
         if self.request.entry.is_edited and not is_torch_file and isinstance(error, _PARSE_ERRORS):
             return self._unreadable(error)
@@ -151,10 +158,15 @@ class SpeechBrainHookStep(UserHookStep):
         if self.source.size == 0:
             raise damaged(self.path, "it is empty")
         self._is_torch_file = _is_for_torch(self.source)
-        if not self._is_torch_file:
-            self._tidy_text = _tidy(self.source, self._is_simple())
-        elif self._is_indexed():
-            self.request.entry.open(options).close()
+        if self._is_torch_file:
+            with limits_for(self.request.hook):
+                self.request.entry.open(options).close()
+            return
+        if _calls_torch_load(self.request.hook):
+            # The call would refuse it too, but only after others have changed.
+            with naming(self.path):
+                torch_reader.refuse_code(self.source)
+        self._tidy_text = _tidy(self.source, self._is_simple())
 
     def check(self) -> None:
         if self._is_simple():
@@ -164,15 +176,6 @@ class SpeechBrainHookStep(UserHookStep):
 
     def _is_simple(self) -> bool:
         return self.request.hook.__module__ in _SIMPLE_HOOKS
-
-    def _is_indexed(self) -> bool:
-        # The aligner keeps a tensor for each utterance of a corpus, which is beyond our limits.
-        return self._is_torch_file and self.request.hook.__module__ != _ALIGNER
-
-    def _call(self, obj: Any, path: Any) -> None:
-        is_indexed = self._is_indexed()
-        with torch_reader.allowed_in_torch_load() if is_indexed else contextlib.nullcontext():
-            super()._call(obj, path)
 
     def _explain(self, error: Exception) -> CheckpointError | None:
         if is_torch_complaint(error):
@@ -205,48 +208,6 @@ def _tidy(source: Source, is_simple: bool) -> bytes | None:
 
 def _is_for_torch(source: Source) -> bool:
     return kind_of(source) not in (Kind.OTHER, Kind.SAFETENSORS)
-
-
-@contextlib.contextmanager
-def absent_devices_go_to_cpu() -> Iterator[None]:
-    """Let hooks read tensors that were saved on a device that this machine lacks.
-
-    SpeechBrain's schedulers call `torch.load` without `map_location`, so one loss that was still on
-    the GPU would keep their files from loading anywhere else, and make every rank open a context on
-    rank 0's GPU.
-    """
-    if not _registered:
-        _register()
-    with cleanup.always(functools.partial(_active.set, _active.get())):
-        _active.set(True)
-        yield
-
-
-@uninterrupted
-def _register() -> None:
-    # There is no way to unregister, so outside the context the entry declines everything.
-    torch.serialization.register_package(_PRIORITY, lambda storage: None, _restore)
-    _registered.append(True)
-
-
-def _restore(storage: Any, location: str) -> Any:
-    if not _active.get() or location == "cpu":
-        return None
-    if _is_another_ranks_gpu(location):
-        return storage.cuda()
-    try:
-        torch.empty(0, device=location)
-    except (AssertionError, ImportError, RuntimeError):
-        return storage
-    return None
-
-
-def _is_another_ranks_gpu(location: str) -> bool:
-    """Whether this process has chosen a GPU for itself, and has nothing on that one."""
-    if not torch.cuda.is_initialized() or torch.cuda.current_device() == 0:
-        return False
-    is_present = location in (f"cuda:{index}" for index in range(torch.cuda.device_count()))
-    return is_present and not torch.cuda.memory_reserved(location)
 
 
 def can_reach(roots: Iterable[object], target: object) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from lowmem_ckpt import storage, torch_private
 from lowmem_ckpt.dropin import steps
-from lowmem_ckpt.dropin.hook_steps import is_speechbrains
+from lowmem_ckpt.dropin.hook_steps import is_speechbrains, limits_for
 from lowmem_ckpt.dropin.hooks import Recoverable
 from lowmem_ckpt.dropin.load import is_torch_recovery
 from lowmem_ckpt.errors import CheckpointError, UnsafeCheckpointError
@@ -27,8 +27,6 @@ from lowmem_ckpt.streaming.options import StreamOptions
 # One bad batch spoils these for good, even if its step is skipped. Other buffers may hold anything.
 _STATISTICS = ("running_mean", "running_var")
 _VALUES_AT_ONCE = 1 << 20
-# Its hook reads its file itself, with no limits.
-_ALIGNER = "speechbrain.alignment.aligner"
 
 
 class Inspection:
@@ -48,7 +46,7 @@ class Inspection:
     def check_hook_file(self, recoverable: Recoverable, path: Path) -> None:
         if not (_is_parsed_on_load(recoverable) and storage.is_file(path)):
             return
-        with storage.open_source(path) as source:
+        with storage.open_source(path) as source, limits_for(recoverable.load_hook):
             try:
                 if kind_of(source) in (Kind.TORCH, Kind.OLD_TORCH):
                     torch_reader.read_contents(source, verify=False)
@@ -110,8 +108,8 @@ def _is_saved(key: str, weight: torch.Tensor, states: Sequence[Any]) -> bool:
 def _is_parsed_on_load(recoverable: Recoverable) -> bool:
     """A load hook of the user's may read anything."""
     hook = recoverable.load_hook
-    is_stock = is_speechbrains(hook) and hook.__module__ != _ALIGNER
-    return is_stock or is_torch_recovery(hook) or steps.is_adapter_hook(hook, recoverable.obj)
+    is_stock = is_speechbrains(hook) or is_torch_recovery(hook)
+    return is_stock or steps.is_adapter_hook(hook, recoverable.obj)
 
 
 def watch_over(obj: object) -> Watch:

@@ -68,6 +68,7 @@ _SIZED: dict[int, tuple[int, Any]] = {
 _SHORT_PLACES = [number.to_bytes(4, "little") for number in range(256)]
 # Whatever may be a LONG_BINGET. The limit on values keeps the last byte of its place at 0.
 _FETCH = re.compile(rb"j(?=(...\0))", re.DOTALL)
+_ANY_FETCH = re.compile(rb"j(?=(....))", re.DOTALL)
 
 
 def _tensor_pattern() -> re.Pattern[bytes]:
@@ -134,7 +135,8 @@ class _Machine:
         self.stack: list[Any] = []
         self.marks: list[int] = []
         # A pickle puts every object in the memo. Only those that it may ask for again are kept.
-        self.wanted = {*_SHORT_PLACES, *(found[1] for found in _FETCH.finditer(data, position))}
+        fetch = _FETCH if len(data) <= limits.MAX_INDEX_BYTES else _ANY_FETCH
+        self.wanted = {*_SHORT_PLACES, *(found[1] for found in fetch.finditer(data, position))}
         self.memo: dict[bytes, Any] = {}
         self.memoized = 0
         # By a tensor's function and the groups of `_FORM`.
@@ -152,7 +154,7 @@ class _Machine:
         form: object = None
         form_end = 0
         try:
-            for _ in range(limits.MAX_VALUES):
+            for _ in range(len(data) + 1 if limits.are_lifted() else limits.MAX_VALUES):
                 op = data[position]
                 position += 1
                 if op == 0x68:  # BINGET

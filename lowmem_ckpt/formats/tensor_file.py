@@ -24,12 +24,14 @@ from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.plan import Copy, without_repeats
 from lowmem_ckpt.streaming.reader import Reader, read_chunks
-from lowmem_ckpt.streaming.stored import DamagedRecordError, StoredTensor
+from lowmem_ckpt.streaming.stored import DamagedRecordError, Record, StoredTensor
 
 logger = logging.getLogger(__name__)
 
 # Planning takes a few hundred bytes for each.
 _COPIES_AT_ONCE = 4096
+
+Move = Callable[[torch.Tensor, Record], torch.Tensor]
 
 
 class TensorFile:
@@ -137,11 +139,11 @@ class TensorFile:
             with self._naming():
                 zip_reader.read_records(self.source)
 
-    def load(self, node: Any) -> Any:
-        """Make a part of the index real, on the CPU."""
+    def load(self, node: Any, move: Move = lambda tensor, record: tensor) -> Any:
+        """Make a part of the index real, on the CPU unless `move` takes its tensors elsewhere."""
         done: dict[int, Any] = {}
         with self._naming():
-            return tree.substitute(node, _Builder(self._reader, done), done)
+            return tree.substitute(node, _Builder(self._reader, move, done), done)
 
 
 def _shares(copies: Iterable[Copy]) -> Iterator[list[Copy]]:
@@ -156,15 +158,19 @@ def _shares(copies: Iterable[Copy]) -> Iterator[list[Copy]]:
 
 
 class _Builder:
-    def __init__(self, reader: Reader, done: dict[int, Any]) -> None:
+    def __init__(self, reader: Reader, move: Move, done: dict[int, Any]) -> None:
         self._reader = reader
+        self._move = move
         self._done = done
+
+    def _tensor(self, stored: StoredTensor) -> torch.Tensor:
+        return self._move(self._reader.load(stored), stored.record)
 
     def __call__(self, node: StoredTensor | tree.StoredStorage | tree.Call) -> Any:
         if isinstance(node, StoredTensor):
-            return self._reader.load(node)
+            return self._tensor(node)
         if isinstance(node, tree.StoredStorage):
-            return _storage(self._reader, node)
+            return _storage(self._tensor, node)
         try:
             made = _make(node, tree.substitute(node.args, self, self._done))
             # Its state may refer back to it.
@@ -178,12 +184,12 @@ class _Builder:
             raise DamagedCheckpointError(f"{name} rejects what it holds ({error})") from error
 
 
-def _storage(reader: Reader, node: tree.StoredStorage) -> Any:
+def _storage(load: Callable[[StoredTensor], torch.Tensor], node: tree.StoredStorage) -> Any:
     stored = node.as_tensor()
     # Quantized dtypes cannot be copied as such, so read integers of their width.
     if "qint" in str(stored.dtype) or "quint" in str(stored.dtype):
         stored.dtype = torch.uint8 if stored.dtype.itemsize == 1 else torch.int32
-    return torch_private.typed_storage(reader.load(stored), node.dtype)
+    return torch_private.typed_storage(load(stored), node.dtype)
 
 
 def _make(call: tree.Call, args: tuple[Any, ...]) -> Any:

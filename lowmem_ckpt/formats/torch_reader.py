@@ -4,13 +4,14 @@ import contextlib
 import re
 import struct
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from lowmem_ckpt.errors import DamagedCheckpointError
+from lowmem_ckpt import torch_private
+from lowmem_ckpt.errors import DamagedCheckpointError, UnsafeCheckpointError
 from lowmem_ckpt.formats import limits, pickle_machine, zip_reader
 from lowmem_ckpt.formats.kinds import TORCH_INDEX, Kind, kind_of
 from lowmem_ckpt.formats.limits import MAX_DIMENSIONS, MAX_INT64
@@ -27,10 +28,9 @@ from lowmem_ckpt.formats.trust import trusted_globals, untrusted
 from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.streaming.stored import DamagedRecordError, Record, StoredTensor
 
+GETATTR_NAME = "builtins.getattr"
 DTYPE_NAME = "numpy.dtype"
 SCALAR_NAMES = ("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")
-# NumPy's own function, which it does not export.
-_SCALAR: Any = np.float64(0).__reduce__()[0]
 
 _NUMERIC = re.compile(r"[biufc]\d\d?")
 
@@ -39,6 +39,8 @@ _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _OLD_NAMES = {"builtins.long": "builtins.int", "builtins.unicode": "builtins.str"}
 
 _OLD_COUNT = struct.Struct("<q")
+_TAR_MAGIC, _TAR_MAGIC_AT = b"ustar", 257
+_FIRST_LOOK = 64 * 1024
 
 
 def build_scalar(dtype: Any, data: Any) -> Any:
@@ -52,32 +54,13 @@ def build_scalar(dtype: Any, data: Any) -> Any:
     return value
 
 
-@contextlib.contextmanager
-def allowed_in_torch_load() -> Iterator[None]:
-    """For a file whose index has been read, and so is known to hold only numbers of NumPy's."""
-    if torch.__version__ < "2.6":
-        yield
-        return
-    kinds = {type(np.dtype(code)) for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
-    wanted: list[Any] = [
-        np.dtype,
-        type(np.dtype(bool)),
-        *kinds,
-        *((_SCALAR, name) for name in SCALAR_NAMES),
-    ]
-    # Leaving the context removes what it was given, so not what the user has allowed.
-    already = torch.serialization.get_safe_globals()
-    with torch.serialization.safe_globals([entry for entry in wanted if entry not in already]):
-        yield
-
-
 class TorchVocabulary:
     """Trusts what `torch.load(weights_only=True)` trusts, the user's additions, and numbers."""
 
     def __init__(self, find_record: Callable[[str, int], Record], swapped: bool) -> None:
         self._find_record = find_record
         self._swapped = swapped
-        self._trusted = {**_NUMPY_SCALARS, **trusted_globals()}
+        self._trusted = {**_STAND_INS, **trusted_globals()}
         # By id: only what `find` has handed out can be called.
         self._builders: dict[int, Callable[..., Any] | None] = {}
         self._tensors = 0
@@ -102,7 +85,7 @@ class TorchVocabulary:
         return builder(self, function, *args)
 
     def storage(self, persistent_id: Any) -> StoredStorage:
-        kind, storage_type, key, _device, numel, *view = persistent_id
+        kind, storage_type, key, device, numel, *view = persistent_id
         dtype = getattr(storage_type, "dtype", None)
         if storage_type is torch.UntypedStorage:
             dtype = torch.uint8
@@ -110,7 +93,9 @@ class TorchVocabulary:
             raise ValueError("a storage is not well formed")
         if type(dtype) is not torch.dtype or view not in ([], [None]):
             raise ValueError("a storage is of an unknown kind")
-        return StoredStorage(self._find_record(key, numel * dtype.itemsize), dtype, self._swapped)
+        record = self._find_record(key, numel * dtype.itemsize)
+        record.device = sys.intern(expect(device, str))
+        return StoredStorage(record, dtype, self._swapped)
 
     def spend(self, value: Any) -> None:
         """Account for a value that is about to be hashed or copied."""
@@ -132,6 +117,7 @@ class TorchVocabulary:
 
         def repeat(key: str) -> StoredTensor:
             record = find_record(key, size)
+            record.device = made.record.device
             count()
             return StoredTensor(record, dtype, shape, stride, offset, made.swapped)
 
@@ -139,7 +125,7 @@ class TorchVocabulary:
 
     def _count_tensor(self) -> None:
         self._tensors += 1
-        if self._tensors > limits.MAX_TENSORS:
+        if self._tensors > limits.MAX_TENSORS and not limits.are_lifted():
             raise limits.beyond("tensors", limits.MAX_TENSORS)
 
     def _describe(
@@ -203,6 +189,16 @@ class TorchVocabulary:
             self._numpy_dtypes[call] = None
         return call
 
+    def _member(self, function: Any, *args: Any) -> Any:
+        """Protocol 2 has no name for a function inside a class, and calls `getattr` for it."""
+        owner, name = args
+        path = f"{owner.__module__}.{owner.__qualname__}" if isinstance(owner, type) else None
+        if path and f"{path}.{expect(name, str)}" in self._trusted:
+            return self.find(path, name)
+        if function is _getattr:
+            raise untrusted(f"{path}.{name}" if path else GETATTR_NAME)
+        return Call(function, args)
+
     def _container(self, kind: Any, *args: Any) -> Any:
         if not args:
             return kind()
@@ -232,6 +228,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "builtins.set": TorchVocabulary._container,
     "builtins.bytearray": TorchVocabulary._bytes,
     "_codecs.encode": TorchVocabulary._bytes,
+    GETATTR_NAME: TorchVocabulary._member,
     DTYPE_NAME: TorchVocabulary._numpy_dtype,
     **dict.fromkeys(SCALAR_NAMES, TorchVocabulary._numpy_scalar),
 }
@@ -245,8 +242,24 @@ def _numpy_scalar(*_: Any) -> None:
     raise untrusted(SCALAR_NAMES[1])
 
 
-# Stand-ins that are good for numbers only. A user who allows the real ones overrides them.
-_NUMPY_SCALARS = {
+def _getattr(*_: Any) -> None:
+    raise untrusted(GETATTR_NAME)
+
+
+def _as_owner(path: str) -> type:
+    """A class that can be named, as the owner of a trusted function, and not be made."""
+
+    def refuse(*_: Any) -> None:
+        raise untrusted(path)
+
+    module, _, name = path.rpartition(".")
+    return type(name, (), {"__module__": module, "__new__": refuse})
+
+
+# Each is good for one harmless use. A user who allows the real one overrides it.
+_STAND_INS = {
+    GETATTR_NAME: _getattr,
+    **{path: _as_owner(path) for path in torch_private.ANNEALERS},
     DTYPE_NAME: _numpy_dtype,
     **dict.fromkeys(SCALAR_NAMES, _numpy_scalar),
 }
@@ -281,6 +294,26 @@ def read_contents(source: Source, verify: bool) -> Contents:
     )
 
 
+def refuse_code(source: Source) -> None:
+    """Raise if a file in none of our formats has something that `torch.load` might run."""
+    head = bytes(source.read(0, _FIRST_LOOK))
+    if head.startswith(_TAR_MAGIC, _TAR_MAGIC_AT):
+        raise UnsafeCheckpointError(
+            "it is a tar archive, as the first releases of torch wrote, and loading that could run "
+            "code. If you trust it, load it with torch.load and save it again."
+        )
+    with contextlib.suppress(DamagedCheckpointError):
+        pickle_machine.parse(head, 0, _BarePickle(lambda key, size: Record(key, 0, size), False))
+
+
+class _BarePickle(TorchVocabulary):
+    def find(self, module: str, name: str) -> Any:
+        # Any two lines of text that start with a "c" get this far.
+        if not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
+            raise ValueError("this is no name")
+        return super().find(module, name)
+
+
 def _read_zip(source: Source, verify: bool) -> tuple[Any, list[Record]]:
     """Return the index, and the record of each of its storages."""
     records = zip_reader.read_records(source, derive=verify)
@@ -289,6 +322,11 @@ def _read_zip(source: Source, verify: bool) -> tuple[Any, list[Record]]:
     if len(indexes) != 1:
         raise DamagedCheckpointError(f"it is a zip with {len(indexes)} records named {TORCH_INDEX}")
     folder = indexes[0].removesuffix(TORCH_INDEX)
+    if f"{folder}constants.pkl" in records:
+        raise UnsafeCheckpointError(
+            "it is a TorchScript archive, which holds code. If you trust it, save the state dict "
+            "of what torch.jit.load returns."
+        )
     byteorder = b"little"
     if marker := records.get(f"{folder}byteorder"):
         byteorder = zip_reader.read_whole(source, marker, verify)
@@ -313,14 +351,14 @@ def _read_zip(source: Source, verify: bool) -> tuple[Any, list[Record]]:
 
 def _read_old_format(source: Source) -> Contents:
     # Nothing says how long the pickles are, so try with more and more of the file.
-    size = 64 * 1024
+    size = _FIRST_LOOK
     while True:
         try:
             return _parse_old_format(source, bytes(source.read(0, size)))
         except pickle_machine.PickleEndsEarlyError:
             if size >= source.size:
                 raise
-            if size >= limits.MAX_INDEX_BYTES:
+            if size >= limits.MAX_INDEX_BYTES and not limits.are_lifted():
                 raise limits.beyond("bytes in its index", limits.MAX_INDEX_BYTES) from None
             size *= 4
 

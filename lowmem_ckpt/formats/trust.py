@@ -47,20 +47,28 @@ def trusted_globals() -> dict[str, Any]:
 
 @functools.cache
 def default_globals() -> Mapping[str, Any]:
-    """What `torch.load(weights_only=True)` trusts in torch 2.6, and in the installed one."""
+    """What `torch.load(weights_only=True)` trusts in torch 2.6, and in the installed one.
+
+    The formulas of two schedulers come on top, since those could not be resumed otherwise.
+    """
     plain = (bytearray, complex, set, codecs.encode, collections.Counter, torch.device)
     constants = [v for v in vars(torch).values() if type(v) in (torch.dtype, torch.qscheme)]
     return {
         **dict(map(_named, plain)),
         **{str(constant): constant for constant in constants},
         **torch_private.rebuild_functions(),
+        **torch_private.annealing_functions(),
         **torch_private.default_safe_globals(),
     }
 
 
-def untrusted(path: str) -> UnsafeCheckpointError:
+def untrusted(path: str, is_by_torch: bool = False) -> UnsafeCheckpointError:
+    """`is_by_torch` says that a hook's own `torch.load` has refused the name."""
     shown = path if path.isprintable() and len(path) < 200 else ascii(path[:200])
+    remedy = f"allow it before the load with lowmem_ckpt.add_safe_globals([{shown}])"
+    if is_by_torch and not hasattr(torch.serialization, "add_safe_globals"):
+        remedy = "have the hook call torch.load without weights_only=True"
     return UnsafeCheckpointError(
         f"it refers to {shown}, and loading that could run code. If you trust the file and that "
-        f"name, allow it before the load with lowmem_ckpt.add_safe_globals([{shown}])."
+        f"name, {remedy}."
     )

@@ -57,6 +57,7 @@ class Directory:
     """
 
     def __init__(self, source: Source, limited: bool) -> None:
+        limited = limited and not limits.are_lifted()
         end, size, stated_offset = _read_end(source)
         self.offset = end - size
         if self.offset < 0:
@@ -201,7 +202,7 @@ def has_end(source: Source) -> bool:
 
 def read_whole(source: Source, record: Record, verify: bool) -> bytes:
     """Read a record that holds no tensor."""
-    if record.size > limits.MAX_INDEX_BYTES:
+    if record.size > limits.MAX_INDEX_BYTES and not limits.are_lifted():
         raise limits.beyond("bytes in its index", limits.MAX_INDEX_BYTES)
     if record.deflated_size is None:
         data = source.read(record.offset, record.size)

@@ -26,6 +26,8 @@ class Record:
     crc: int | None = None
     # The length in the file, if the bytes are deflated.
     deflated_size: int | None = None
+    # Where it was when it was saved, if the file says so.
+    device: str = "cpu"
 
 
 class DamagedRecordError(DamagedDataError):

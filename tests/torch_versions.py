@@ -1,0 +1,38 @@
+"""Lets one test run on every supported torch."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+import lowmem_ckpt
+from lowmem_ckpt.formats import trust
+
+
+def needs_torch(version, what):
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"{what} came in torch {version}")
+
+
+def dtypes(names):
+    """Those that this torch has."""
+    return [getattr(torch, name) for name in names.split() if hasattr(torch, name)]
+
+
+def add_load_pre_hook(module, hook):
+    """It is `register_load_state_dict_pre_hook` since torch 2.5."""
+    return module._register_load_state_dict_pre_hook(hook, with_module=True)
+
+
+@contextlib.contextmanager
+def trusting(*entries):
+    """`lowmem_ckpt.add_safe_globals`, which is for good, for the time of a block."""
+    before = list(getattr(torch.serialization, "get_safe_globals", list)())
+    with mock.patch.dict(trust._added):
+        try:
+            lowmem_ckpt.add_safe_globals(entries)
+            yield
+        finally:
+            if hasattr(torch.serialization, "clear_safe_globals"):
+                torch.serialization.clear_safe_globals()
+                torch.serialization.add_safe_globals(before)
