@@ -3,6 +3,7 @@
 import atexit
 import concurrent.futures.thread  # noqa: F401 (see the end of this file)
 import contextlib
+import functools
 import logging
 import multiprocessing
 import os
@@ -12,7 +13,7 @@ import time
 import traceback
 from collections.abc import Callable
 
-from lowmem_ckpt.threads import Crew, uninterrupted
+from lowmem_ckpt.threads import Crew, uninterrupted, with_cleanup
 
 logger = logging.getLogger(__name__)
 
@@ -80,8 +81,14 @@ class Worker:
         self.is_due = self._has_failed = False
         self._error: Exception | None = None
 
-    @uninterrupted
     def wake(self) -> None:
+        """Where no thread can start, or the exit would not wait for one, this returns when done."""
+        self._begin()
+        if not is_possible():
+            self.outlast()
+
+    @uninterrupted
+    def _begin(self) -> None:
         with self._lock:
             self.is_due = True
             if self._crew:
@@ -89,10 +96,13 @@ class Worker:
             self._crew = crew = Crew(self._run, name="lowmem_ckpt upload")
             _workers.add(self)
         if not crew.start():
-            try:
-                self._run()
-            finally:
-                crew.dismiss()
+            with_cleanup(self._run, functools.partial(self._end_without, crew))
+
+    def _end_without(self, crew: Crew) -> None:
+        with self._lock:
+            if self._crew is crew:  # An interrupt has cut the round short.
+                self._crew, self._has_failed = None, True
+        crew.dismiss()
 
     def _run(self) -> None:
         time.sleep(_HEAD_START)
@@ -139,6 +149,7 @@ def _nothing() -> None:
 
 
 def is_possible() -> bool:
+    """Whether the exit is still to come, and will wait for what is begun now."""
     return threading.main_thread().is_alive()
 
 

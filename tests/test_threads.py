@@ -1,6 +1,7 @@
 """Starting and ending threads, with an interrupt at each line."""
 
 import _thread
+import contextlib
 import itertools
 import sys
 import threading
@@ -8,7 +9,20 @@ import time
 
 import pytest
 
+from lowmem_ckpt import background
 from lowmem_ckpt.threads import run_on_threads
+
+
+@contextlib.contextmanager
+def no_threads():
+    """The system refuses each new thread, as it has no room for such a stack."""
+    before = threading.stack_size(2**60)
+    try:
+        with pytest.raises(RuntimeError):
+            threading.Thread().start()
+        yield
+    finally:
+        threading.stack_size(before)
 
 
 def test_no_thread_outlives_an_interrupt_at_any_line():
@@ -51,6 +65,22 @@ def test_the_work_is_done_where_no_thread_can_start(monkeypatch, refusing):
     calls = []
     run_on_threads(lambda: calls.append(1), 3, stop=lambda: None)
     assert calls == [1]
+
+
+def test_an_upload_on_the_callers_thread_goes_on_after_an_interrupt():
+    rounds = []
+
+    def work():
+        rounds.append(threading.current_thread())
+        if len(rounds) == 1:
+            raise KeyboardInterrupt
+
+    worker = background.Worker(work)
+    with no_threads():
+        with pytest.raises(KeyboardInterrupt):
+            worker.wake()
+        worker.wait()
+    assert rounds == [threading.current_thread()] * 2
 
 
 def test_an_error_is_raised_on_the_callers_thread():

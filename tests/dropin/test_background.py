@@ -27,6 +27,7 @@ from tests.support import (
     train,
     trained,
 )
+from tests.test_threads import no_threads
 
 pytestmark = pytest.mark.filterwarnings("ignore:SpeechBrain's own averaging")
 
@@ -285,6 +286,22 @@ def save_and_load():
 
 def test_a_handler_can_save_and_load_at_exit(tmp_path):
     assert run_python("-c", LATE, cwd=tmp_path).split() == ["True"] * 4
+
+
+@pytest.mark.parametrize("options", [{}, {"background": True}, {"format": "safetensors"}], ids=str)
+def test_all_works_where_no_thread_can_start(tmp_path, options):
+    model, optimizer = trained(width=300_000)
+    live_model, live_optimizer = trained(width=300_000, seed=1)
+    with no_threads():
+        saver = Checkpointer(tmp_path, {"model": model, "optimizer": optimizer}, **options)
+        for n in range(2):
+            saver.save_and_keep_only({"n": n})
+        assert on_disk(tmp_path) == [1]
+        loader = Checkpointer(tmp_path, {"model": live_model, "optimizer": live_optimizer})
+        loader.recover_if_possible()
+        average = lowmem_ckpt.average_checkpoints(loader.list_checkpoints(), "model")
+    assert_same(live_optimizer.state_dict(), optimizer.state_dict())
+    assert_same([live_model.state_dict(), average], [model.state_dict()] * 2)
 
 
 def test_a_python_without_names_for_huge_pages(tmp_path, monkeypatch):

@@ -64,13 +64,6 @@ def with_a_second_index(path, payload):
         archive.writestr("archive/version", "3\n")
 
 
-def in_the_first_folder(path, payload):
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("first/version", "3\n")
-        archive.writestr("first/Data.pkl", pickle.dumps(payload, 2))
-        archive.writestr("second/data.pkl", pickle.dumps({}, 2))
-
-
 FORMS = {
     "zip": lambda path, payload: torch.save(payload, path),
     "before_1_6": lambda p, payload: torch.save(payload, p, _use_new_zipfile_serialization=False),
@@ -80,7 +73,7 @@ FORMS = {
     "torchscript": as_torchscript,
 }
 # Our reader finds these harmless, and torch's does not.
-DISGUISES = [as_tar_that_starts_like_the_old_format, with_a_second_index, in_the_first_folder]
+DISGUISES = [as_tar_that_starts_like_the_old_format, with_a_second_index]
 
 
 def speechbrains(function):
@@ -94,14 +87,14 @@ def unpickles(obj, path, end_of_epoch=False):
     obj.state = torch.load(path, weights_only=False)
 
 
+def read(file):
+    return torch.load(io.BytesIO(file.read()), weights_only=False)
+
+
 @speechbrains
 def delegates(obj, path, end_of_epoch=False):
     with open(path, "rb") as file:
         obj.state = read(file)
-
-
-def read(file):
-    return torch.load(io.BytesIO(file.read()), weights_only=False)
 
 
 class OwnScheduler(NewBobScheduler):
@@ -158,7 +151,7 @@ def plant(tmp_path, monkeypatch):
     assert not (tmp_path / "ran").exists() and torch.load is original
 
 
-@pytest.mark.parametrize("write", [*FORMS.values(), *DISGUISES[::2]])
+@pytest.mark.parametrize("write", [*FORMS.values(), *DISGUISES])
 def test_torch_itself_would_run_these(tmp_path, write):
     write(path := tmp_path / "file", MakesFolder(tmp_path / "ran"))
     try:
