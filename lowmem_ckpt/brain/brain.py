@@ -10,11 +10,11 @@ import torch
 from speechbrain import core
 
 from lowmem_ckpt.brain import record as records
-from lowmem_ckpt.brain.attributes.scope import Baseline
+from lowmem_ckpt.brain.kept_rates import KeepingBaseline
 from lowmem_ckpt.brain.outputs import WithoutOutputs, frees_outputs
 from lowmem_ckpt.brain.record import Record
 from lowmem_ckpt.brain.run import Run
-from lowmem_ckpt.dropin import ranks
+from lowmem_ckpt.dropin import evaluation, ranks, settings
 from lowmem_ckpt.state.sharded import is_sharded
 
 _SPEECHBRAIN_FIT_BATCH = core.Brain.fit_batch
@@ -51,11 +51,12 @@ class Brain(core.Brain):
     2
     """
 
+    test_only: bool
     free_outputs: bool | None = None
     # No `__init__` sets these, since `install()` also converts Brains that exist already.
     _lowmem_run: Run | None = None
     _lowmem_last_record: Record | None = None
-    _lowmem_baseline: Baseline | None = None
+    _lowmem_baseline: KeepingBaseline | None = None
 
     def fit(
         self,
@@ -68,6 +69,8 @@ class Brain(core.Brain):
     ) -> None:
         """Train as SpeechBrain does, from exactly where the last run was interrupted."""
         rest = train_set, valid_set, progressbar, train_loader_kwargs, valid_loader_kwargs
+        if evaluation.is_all_to_do():
+            self.test_only = True
         if self.checkpointer is None or self.test_only:
             super().fit(epoch_counter, *rest)
             return
@@ -76,7 +79,8 @@ class Brain(core.Brain):
             with outer.nesting():
                 super().fit(epoch_counter, *rest)
             return
-        self._lowmem_baseline = self._lowmem_baseline or Baseline()
+        self._lowmem_baseline = self._lowmem_baseline or KeepingBaseline()
+        self._lowmem_baseline.kept = settings.kept_rates_of(self.checkpointer)
         last, self._lowmem_last_record = self._lowmem_last_record, None
         run = Run(
             self,
@@ -103,7 +107,7 @@ class Brain(core.Brain):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """Evaluate as SpeechBrain does. If all ranks call this, they load one checkpoint."""
-        with ranks.if_all_come(self):
+        with ranks.if_all_come(self), evaluation.expecting_load(self.checkpointer):
             return super().evaluate(*args, **kwargs)
 
     def fit_batch(self, batch: Any) -> torch.Tensor:

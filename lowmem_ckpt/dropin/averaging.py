@@ -13,11 +13,13 @@ from speechbrain.utils.checkpoints import Checkpoint
 from lowmem_ckpt import background
 from lowmem_ckpt.cleanup import collector_paused
 from lowmem_ckpt.dropin import devices, versions
+from lowmem_ckpt.dropin.paths import checkpoint_at, is_path
 from lowmem_ckpt.dropin.ranks import guarded
-from lowmem_ckpt.errors import CheckpointError
+from lowmem_ckpt.errors import AnyPath, CheckpointError
 from lowmem_ckpt.state import frozen
 from lowmem_ckpt.store.checkpoint import SUFFIX, Entry
 from lowmem_ckpt.store.flaws import non_finite
+from lowmem_ckpt.store.mirror.view import reading_buckets
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.tools import means
 
@@ -29,7 +31,7 @@ _SPEECHBRAIN_AVERAGER = checkpoints.average_state_dicts
 
 @guarded
 def average_checkpoints(
-    checkpoint_list: Iterable[Checkpoint],
+    checkpoint_list: Iterable[Checkpoint | AnyPath],
     recoverable_name: str,
     parameter_loader: Callable[..., Any] = _TORCH_LOAD,
     averager: Callable[[Iterator[Any]], Any] = _SPEECHBRAIN_AVERAGER,
@@ -43,6 +45,8 @@ def average_checkpoints(
 
     Arguments
     ---------
+    checkpoint_list : list
+        Checkpoints, or the paths of their folders.
     parameter_loader : function
         Takes a path and, if it accepts that, `map_location="cpu"`. Returns a state.
     averager : function
@@ -62,7 +66,17 @@ def average_checkpoints(
     """
     devices.warn_if_ignored(device, "average_checkpoints")
     background.wait()
-    paths = _finite([_file_of(checkpoint, recoverable_name) for checkpoint in checkpoint_list])
+    if is_path(checkpoint_list):
+        raise TypeError(f"checkpoint_list must be a list, and not the one path {checkpoint_list}")
+    given = list(checkpoint_list)
+    with reading_buckets(given):
+        paths = _finite([_file_of(checkpoint, recoverable_name) for checkpoint in given])
+        return _average(paths, parameter_loader, averager)
+
+
+def _average(
+    paths: list[Any], parameter_loader: Callable[..., Any], averager: Callable[[Iterator[Any]], Any]
+) -> Any:
     is_default_loader = parameter_loader in (_TORCH_LOAD, torch.load)
     is_default_averager = averager is _SPEECHBRAIN_AVERAGER
     if is_default_averager and not paths:
@@ -105,7 +119,8 @@ class _States(Iterator[Any]):
         return state
 
 
-def _file_of(checkpoint: Checkpoint, name: str) -> Any:
+def _file_of(given: Any, name: str) -> Any:
+    checkpoint = checkpoint_at(given) if is_path(given) else given
     if name not in checkpoint.paramfiles:
         raise CheckpointError(
             f"{checkpoint.path} has no {name}{SUFFIX} to average. Its recoverables are "

@@ -1,6 +1,7 @@
 """The drop-in `Checkpointer`."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -13,11 +14,14 @@ from speechbrain.utils import checkpoints
 from speechbrain.utils.checkpoints import Checkpoint, ckpt_recency
 
 from lowmem_ckpt import background, cleanup, interrupts, storage
-from lowmem_ckpt.dropin import devices, distributed, meeting, ranks, versions
+from lowmem_ckpt.dropin import devices, distributed, explaining, meeting, ranks, versions
 from lowmem_ckpt.dropin.base_weights import BaseWeights
+from lowmem_ckpt.dropin.evaluation import Evaluation
 from lowmem_ckpt.dropin.hooks import Recoverable
 from lowmem_ckpt.dropin.load import Loader
 from lowmem_ckpt.dropin.mirroring import Mirroring, refuse_url
+from lowmem_ckpt.dropin.paths import checkpoint_for
+from lowmem_ckpt.dropin.purpose import purpose_of
 from lowmem_ckpt.dropin.ranking import ImportanceKey, KnownFlaws, best_first, order_of
 from lowmem_ckpt.dropin.ranks import are_several, guarded, together
 from lowmem_ckpt.dropin.resume import (
@@ -29,8 +33,9 @@ from lowmem_ckpt.dropin.resume import (
     load_named,
 )
 from lowmem_ckpt.dropin.save import Save, SaveOptions, is_streamed
+from lowmem_ckpt.dropin.settings import Keeper, Settings
 from lowmem_ckpt.dropin.versions import if_main_process
-from lowmem_ckpt.errors import CheckpointError
+from lowmem_ckpt.errors import AnyPath, CheckpointError
 from lowmem_ckpt.formats.writing import FORMATS
 from lowmem_ckpt.store import clock, health, publishing, retention
 from lowmem_ckpt.store.checkpoint import StoredCheckpoint
@@ -97,6 +102,10 @@ class Checkpointer(checkpoints.Checkpointer):
     storage_options : mapping
         The bucket's endpoint, keys and region, by obstore's names. By default, the bucket's usual
         environment variables apply.
+    keep_settings : list of str
+        Settings of the optimizers that a load leaves alone, like ["weight_decay", "lr"].
+    evaluate_from : path
+        The checkpoint that `Brain.evaluate` loads. Such a test saves and deletes nothing.
 
     Example
     -------
@@ -136,8 +145,11 @@ class Checkpointer(checkpoints.Checkpointer):
         frozen: Literal["copy", "link", "skip"] = "copy",
         mirror: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        keep_settings: str | Iterable[str] = (),
+        evaluate_from: AnyPath | Checkpoint | None = None,
     ) -> None:
         refuse_url(checkpoints_dir)
+        self._settings, self._evaluation = Settings(keep_settings), Evaluation(evaluate_from)
         self._stream_options, self._verify_first = read_options(buffer_size, verify)
         require_one_of("format", format, *FORMATS)
         require_one_of("background", background, True, False)
@@ -170,11 +182,25 @@ class Checkpointer(checkpoints.Checkpointer):
         super().add_recoverable(name, obj, custom_load_hook, custom_save_hook)
         self.optional_recoverables[name] = optional_load
         self._check_options()
+        self._settings.watch(self.recoverables)
+
+    def add_recoverables(self, recoverables: Mapping[str, Any]) -> None:
+        """Register several objects, by their names."""
+        super().add_recoverables(recoverables)
+        self._settings.watch(self.recoverables)
 
     @functools.cached_property
     def optional_recoverables(self) -> dict[str, bool]:
         """SpeechBrain's constructor sets this from 1.0 on."""
         return {}
+
+    @functools.cached_property
+    def _settings(self) -> Settings:
+        return Settings()
+
+    @functools.cached_property
+    def _evaluation(self) -> Evaluation:
+        return Evaluation()
 
     @functools.cached_property
     def _damage_log(self) -> DamageLog:
@@ -201,6 +227,8 @@ class Checkpointer(checkpoints.Checkpointer):
         When this returns, the checkpoint is on disk, unless `background` is set. When it raises,
         nothing has changed.
         """
+        if self._evaluation.forbids_changes(self):
+            return None
         self._check_options()
         recoverables = list(map(self._describe, self.recoverables))
         save = Save(recoverables, self._save_options, self._stream_options, self._has_good_one)
@@ -217,7 +245,8 @@ class Checkpointer(checkpoints.Checkpointer):
         if mirror:
             mirror.before_save()
         try:
-            save.run(root, name, make_meta)
+            with self._settings.saving(self.recoverables):
+                save.run(root, name, make_meta)
             if checkpoint := save.checkpoint:
                 kind = "end-of-epoch" if end_of_epoch else "intra-epoch"
                 message = "Saved an %s checkpoint in %s"
@@ -298,6 +327,8 @@ class Checkpointer(checkpoints.Checkpointer):
         """Delete all but the `num_to_keep` best by each key. Damaged ones and averages stay."""
         if num_to_keep < 0:
             raise ValueError(f"num_to_keep must be 0 or more, not {num_to_keep}")
+        if self._evaluation.forbids_changes(self):
+            return
         queries: list[dict[str, Any]] = [
             *({"min_key": key} for key in as_list(min_keys)),
             *({"max_key": key} for key in as_list(max_keys)),
@@ -361,6 +392,8 @@ class Checkpointer(checkpoints.Checkpointer):
     @cleanup.collector_paused()
     def list_checkpoints(self) -> list[Checkpoint]:
         """List the checkpoints that are not known to be damaged."""
+        if tested := self._to_evaluate():
+            return [tested]
         self._wait_unless_held()
         whole, flaws = [], {}
         scan = self._resume.scan if self._resume and not self._resume.chosen else self._scan
@@ -394,6 +427,9 @@ class Checkpointer(checkpoints.Checkpointer):
         A metric that is NaN is worse than any other, and weights that are NaN are worse still.
         """
         order = order_of(importance_key, max_key, min_key)
+        # So a recipe that averages its best checkpoints gets this one too, whatever its meta.
+        if tested := self._to_evaluate():
+            return [tested]
         ranked = best_first(self.list_checkpoints(), order, ckpt_predicate, self._flaws)
         return ranked[:max_num_checkpoints]
 
@@ -433,8 +469,12 @@ class Checkpointer(checkpoints.Checkpointer):
             local = loader.scan(root, ignores_others=only is not None or not are_several())
             return mirror.with_current(local, is_certain=True) if mirror else local
 
-        mirror = self._mirror()
-        with devices.given(device, "recover_if_possible"), agreeing(loader):
+        if tested := self._to_evaluate():
+            with devices.given(device, "recover_if_possible"):
+                load(tested)
+            return tested
+        mirror, keeper = self._mirror(), Keeper(self._settings, loader)
+        with devices.given(device, "recover_if_possible"), agreeing(loader), keeper.guarding():
             is_joint = ranks.are_all_loading(recoverable.obj for recoverable in loader.recoverables)
             resume = (JointResume if is_joint else Resume)(
                 loader,
@@ -443,11 +483,12 @@ class Checkpointer(checkpoints.Checkpointer):
                 is_candidate=lambda c: order.applies_to(c) and is_wanted(c),
                 find=find,
                 load=load,
+                account=explaining.Account(order, ckpt_predicate is not None, loader.purpose),
             )
             with cleanup.setting(self, "_resume", resume):
                 checkpoint = resume.run()
-        if checkpoint is None:
-            logger.info("There is no checkpoint to load yet.")
+        if checkpoint:
+            keeper.finish(checkpoint)
         if mirror and if_main_process():
             if checkpoint is None:
                 mirror.start_from_scratch()
@@ -458,19 +499,26 @@ class Checkpointer(checkpoints.Checkpointer):
     @guarded
     def load_checkpoint(
         self,
-        checkpoint: Checkpoint,
+        checkpoint: Checkpoint | AnyPath,
         device: Any = devices.NO_DEVICE,
         *,
         only: str | Iterable[str] | None = None,
     ) -> None:
-        """Load `checkpoint` into all recoverables, or into those that `only` names."""
+        """Load `checkpoint`, or the one at this path, into all recoverables or those in `only`."""
         loader = self._begin_load(only)
-        logger.info("Loading a checkpoint from %s", checkpoint.path)
+        checkpoint = checkpoint_for(checkpoint, Path(self.checkpoints_dir), self._scan)
         with devices.given(device, "load_checkpoint"):
-            if self._resume and self._resume.chosen is checkpoint:
-                self._resume.load_chosen(loader, checkpoint)
-            else:
-                load_named(loader, checkpoint)
+            if self._resume:
+                self._resume.load(loader, checkpoint)
+                return
+            choice, keeper = self._evaluation.choice(self), Keeper(self._settings, loader)
+            with keeper.guarding():
+                load_named(loader, checkpoint, choice.reason_for(checkpoint) if choice else "")
+            keeper.finish(checkpoint)
+
+    def _to_evaluate(self) -> Checkpoint | None:
+        choice = self._evaluation.choice(self)
+        return choice.find(Path(self.checkpoints_dir), self._scan) if choice else None
 
     def _mirror(self) -> Mirror | None:
         return self._mirroring.of(self) if self._mirroring else None
@@ -506,7 +554,7 @@ class Checkpointer(checkpoints.Checkpointer):
         if (base := self._save_options.base) and (if_main_process() or versions.local_rank() == 0):
             for recoverable in filter(is_streamed, map(self._describe, self.recoverables)):
                 base.note(recoverable.obj)
-        return self._loader(only)
+        return dataclasses.replace(self._loader(only), purpose=purpose_of(self))
 
     def _loader(self, only: str | Iterable[str] | None = None) -> Loader:
         wanted = list(self.recoverables) if only is None else as_list(only)

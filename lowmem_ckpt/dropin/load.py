@@ -13,9 +13,11 @@ from typing import Any, Protocol
 import torch
 from speechbrain.utils import checkpoints
 from speechbrain.utils.checkpoints import Checkpoint
+from speechbrain.utils.epoch_loop import EpochCounter
 
 from lowmem_ckpt import background, cleanup, interrupts, storage
 from lowmem_ckpt.dropin import devices, ranks
+from lowmem_ckpt.dropin.evaluation import is_of_training
 from lowmem_ckpt.dropin.hook_steps import (
     SpeechBrainHookStep,
     UserHookStep,
@@ -24,9 +26,11 @@ from lowmem_ckpt.dropin.hook_steps import (
 )
 from lowmem_ckpt.dropin.hooks import Recoverable
 from lowmem_ckpt.dropin.progress import progress_bar
+from lowmem_ckpt.dropin.purpose import Purpose
 from lowmem_ckpt.dropin.ranks import guarded
 from lowmem_ckpt.dropin.steps import (
     AdaptedStep,
+    OnOptimizer,
     Request,
     RestStep,
     StateDictStep,
@@ -34,6 +38,7 @@ from lowmem_ckpt.dropin.steps import (
     StreamStep,
     is_adapter_hook,
 )
+from lowmem_ckpt.dropin.versions import if_main_process
 from lowmem_ckpt.errors import (
     CheckpointError,
     CheckpointMismatchError,
@@ -47,6 +52,7 @@ from lowmem_ckpt.store.checkpoint import STALE, SUFFIX, Entry, StoredCheckpoint,
 from lowmem_ckpt.store.damage import DamageLog
 from lowmem_ckpt.store.mirror.view import reading_buckets
 from lowmem_ckpt.streaming.options import StreamOptions
+from lowmem_ckpt.tools.position import position_of
 
 logger = logging.getLogger(__name__)
 
@@ -186,6 +192,8 @@ class Loader:
     damage_log: DamageLog
     # Follows the advice to move a checkpoint away.
     caveat: str = ""
+    purpose: Purpose = dataclasses.field(default_factory=Purpose)
+    on_optimizer: OnOptimizer = lambda optimizer, index, places: None
     # The names of those that `load` has touched.
     changed: Sequence[str] = ()
 
@@ -253,7 +261,11 @@ class Loader:
                 )
             entry = Entry.at(checkpoint.paramfiles[r.name], stored)
             end_of_epoch = checkpoint.meta["end-of-epoch"]
-            request = Request(r.name, r.obj, entry, r.load_hook, end_of_epoch, find=self._find)
+            request = Request(
+                *(r.name, r.obj, entry, r.load_hook, end_of_epoch),
+                find=self._find,
+                on_optimizer=self.on_optimizer,
+            )
             requests.append(request)
             if is_adapter_hook(r.load_hook, r.obj) and (rest := entry.rest):
                 rests.append(dataclasses.replace(request, entry=rest, make_step=RestStep))
@@ -282,21 +294,46 @@ class Loader:
             raise replaced(folder)
         if path is not None and file_name in stored.names and not storage.is_link(path):
             raise _vanished(stored, path)
-        if self.allow_partial_load:
-            return False
         missing = f'{folder} has no {file_name} for "{r.name}"'
+        is_optimizer = isinstance(r.obj, torch.optim.Optimizer)
+        if is_of_training(r.obj) and self.purpose.only_evaluates:
+            return False
+        if is_of_training(r.obj) and self._has_finished(stored):
+            if if_main_process():
+                logger.warning("%s. Its run has finished, so it is loaded without.", missing)
+            return False
+        if self.allow_partial_load:
+            if is_optimizer and not self.purpose.evaluates and if_main_process():
+                logger.warning("%s, so training goes on without the saved state of that.", missing)
+            return False
         if r.is_optional:
             warnings.warn(f"{missing}, which is left as it is.", stacklevel=2)
             return False
         for found in self.scan(folder.parent) if storage.exists(folder) else ():
             if found.path == folder and file_name in found.damage:
                 raise damaged(folder / file_name, found.damage[file_name])
+        if is_optimizer:
+            missing += ". `Brain.evaluate` can do without, but training would start it afresh"
+        # A Brain cannot pass `only=` on.
+        only = "" if self.purpose.brain else "name the others in `only=`, "
         raise CheckpointError(
-            f"{missing}. To load without it, name the others in `only=`, add it with "
-            "`optional_load=True`, or set `allow_partial_load=True`. If a copy of the checkpoint "
-            "was cut off, finish it, or pass over this checkpoint by moving its folder away."
-            + self.caveat
+            f"{missing}. To load without it, {only}add it with `optional_load=True`, or set "
+            "`allow_partial_load=True`. If a copy of the checkpoint was cut off, finish it, or "
+            f"pass over this checkpoint by moving its folder away.{self.caveat}"
         )
+
+    def _has_finished(self, stored: StoredCheckpoint) -> bool:
+        """Whether `fit` loads it only to find no epoch left, on the script's way to the test."""
+        limits = [
+            r.obj.limit
+            for r in self.recoverables
+            if isinstance(r.obj, EpochCounter)
+            and r.name in stored.files
+            and any(r.obj is counter for counter in self.purpose.counters)
+        ]
+        if not (limits and stored.meta.get("end-of-epoch")):
+            return False
+        return (position_of(stored).epoch or 0) >= max(limits)
 
 
 def _vanished(stored: StoredCheckpoint, path: Path) -> CheckpointError:

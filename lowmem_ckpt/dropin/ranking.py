@@ -2,16 +2,18 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from speechbrain.utils.checkpoints import Checkpoint, ckpt_recency
 
+from lowmem_ckpt.dropin.explaining import rollback_command
 from lowmem_ckpt.dropin.resume import Predicate
+from lowmem_ckpt.dropin.versions import if_main_process
 from lowmem_ckpt.store.flaws import NON_FINITE, Flaw, non_finite
 from lowmem_ckpt.store.names import Identity
-from lowmem_ckpt.store.retention import Order, rank
+from lowmem_ckpt.store.retention import LATEST, Order, is_average, rank
 
 logger = logging.getLogger(__name__)
 
@@ -35,14 +37,26 @@ class KnownFlaws:
             message = "%s/%s. This checkpoint %stakes the place of no good one."
             logger.warning(message, checkpoint.path, flaw, outcome)
 
-    def report_ranked_last(self, ranked: Iterable[Checkpoint]) -> None:
+    def report_ranked_last(
+        self, ranked: Sequence[Checkpoint], listed: Sequence[Checkpoint]
+    ) -> None:
         for checkpoint in ranked:
             for flaw in non_finite(self.of(checkpoint))[:1]:
-                if (
-                    identity := Identity.of(checkpoint.path, checkpoint.meta)
-                ) not in self._reported:
+                identity = Identity.of(checkpoint.path, checkpoint.meta)
+                if identity not in self._reported and if_main_process():
                     self._reported.add(identity)
-                    logger.warning("%s/%s. This checkpoint ranks last.", checkpoint.path, flaw)
+                    message = "%s/%s. This checkpoint ranks last.%s"
+                    logger.warning(
+                        message, checkpoint.path, flaw, self._way_back(checkpoint, listed)
+                    )
+
+    def _way_back(self, spoilt: Checkpoint, listed: Sequence[Checkpoint]) -> str:
+        """There is no need for one if the run has got past it."""
+        good = rank([c for c in listed if not (self.of(c) or is_average(c))], LATEST)
+        if not good or ckpt_recency(good[0]) > ckpt_recency(spoilt):
+            return ""
+        command = rollback_command(good[0].path)
+        return f" To go on from the last good one, and set the later ones aside, run {command}."
 
 
 def order_of(
@@ -64,12 +78,12 @@ def best_first(
     _warn_of_unknown_key(listed, order)
     # The predicate may rely on the key.
     ranked = rank(filter(predicate, filter(order.applies_to, listed)), order, known.of)
-    known.report_ranked_last(ranked)
+    known.report_ranked_last(ranked, listed)
     return ranked
 
 
 def _warn_of_unknown_key(listed: Sequence[Checkpoint], order: Order) -> None:
-    if listed and not any(map(order.applies_to, listed)):
+    if listed and not any(map(order.applies_to, listed)) and if_main_process():
         known = sorted({str(key) for checkpoint in listed for key in checkpoint.meta})
         warnings.warn(
             f"No checkpoint in {listed[0].path.parent} has {order.by!r} in its meta, so that key "

@@ -10,7 +10,7 @@ from speechbrain.dataio.dataloader import LoopedLoader, SaveableDataLoader
 from speechbrain.utils.checkpoints import Checkpoint
 
 from lowmem_ckpt import cleanup
-from lowmem_ckpt.dropin import ranks
+from lowmem_ckpt.dropin import explaining, ranks
 from lowmem_ckpt.dropin.load import Loader, reporting_changes
 from lowmem_ckpt.errors import (
     BucketError,
@@ -39,12 +39,14 @@ def as_checkpoint(stored: StoredCheckpoint) -> Checkpoint:
     return Checkpoint(stored.path, stored.meta, stored.files)
 
 
-def load_named(loader: Loader, checkpoint: Checkpoint) -> None:
+def load_named(loader: Loader, checkpoint: Checkpoint, reason: str = "") -> None:
     """Load one checkpoint. Where it goes into sharded state, all ranks raise or none."""
 
     def load() -> None:
         download.fetch(checkpoint.paramfiles)
-        loader.load(checkpoint, loader.read(checkpoint))
+        stored = loader.read(checkpoint)
+        explaining.announce(stored, reason)
+        loader.load(checkpoint, stored)
 
     def damage(error: Exception) -> str | None:
         return error.problem or str(error) if isinstance(error, DamagedCheckpointError) else None
@@ -70,7 +72,7 @@ class Resume:
     """One call of `recover_if_possible`, on a rank that knows nothing of the others.
 
     It goes through `find` and `load`, the checkpointer's methods, which subclasses override.
-    Those come back to `scan` and `load_chosen`.
+    Those come back to `scan` and `load` here.
     """
 
     def __init__(
@@ -81,7 +83,9 @@ class Resume:
         is_candidate: Predicate,
         find: Callable[[Predicate], Checkpoint | None],
         load: Callable[[Checkpoint], None],
+        account: explaining.Account,
     ) -> None:
+        self._account = account
         self._loader, self._root, self._scan = loader, root, scan
         self._is_candidate, self._find, self._load = is_candidate, find, load
         self._data_loaders = {
@@ -107,6 +111,7 @@ class Resume:
                 # The same objects could read this one, so the fault was in the others' files.
                 for stored, damage in self._suspects:
                     stored.record(damage)
+                self._account.of_loaded([r.obj for r in self._loader.recoverables])
                 return chosen
             if self._causes:
                 raise _all_damaged(self._causes, self._loader.caveat)
@@ -114,6 +119,7 @@ class Resume:
                 raise CheckpointError(
                     "The checkpoint was deleted during the load, as were all others."
                 )
+        self._account.of_none(self._root, self._scanned(self._root))
         return None
 
     def scan(self, root: Path) -> list[StoredCheckpoint]:
@@ -124,10 +130,15 @@ class Resume:
     def _scanned(self, root: Path) -> list[StoredCheckpoint]:
         return self._scans[root] if root in self._scans else self.scan(root)
 
-    def load_chosen(self, loader: Loader, chosen: Checkpoint) -> None:
+    def load(self, loader: Loader, chosen: Checkpoint) -> None:
+        loader.on_optimizer = self._loader.on_optimizer
+        if chosen is not self.chosen:  # A subclass has put another in its place.
+            load_named(loader, chosen)
+            return
         stored = self._stored(chosen)
         if stored.unixtime != chosen.meta["unixtime"]:
             raise replaced(stored.path)
+        self._account.of_choice(stored, self._scans.get(self._root, ()))
         with cleanup.always(lambda: self._add_changes(loader.changed)):
             loader.load(chosen, stored)
 
@@ -190,8 +201,8 @@ class Resume:
         if isinstance(error, CheckpointError) and any(flaw.kind == UNLOADABLE for flaw in flaws):
             advice = f"Its save has found that {flaws[0]}."
             for good in retention.rank([s for s in scanned if not s.flaws], LATEST)[:1]:
-                advice += f" The last one that loads is {good.origin}. To resume from that, move"
-                advice += f" the later ones away.{self._loader.caveat}"
+                advice += f" The last one that loads is {good.origin}. To resume from that, run"
+                advice += f" {explaining.rollback_command(good.origin)}."
             error.problem = f"{error.problem or error}\n{advice}"
 
     def _prepare(self, chosen: Checkpoint) -> None:

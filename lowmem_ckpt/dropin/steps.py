@@ -28,16 +28,21 @@ from lowmem_ckpt.state.modules import (
 )
 from lowmem_ckpt.state.optimizers import check_optimizer, restore_optimizer
 from lowmem_ckpt.state.sharded import is_sharded
+from lowmem_ckpt.state.starting_settings import groups_of
 from lowmem_ckpt.storage.urls import path_of
 from lowmem_ckpt.store.checkpoint import Entry
 from lowmem_ckpt.streaming.options import StreamOptions
+from lowmem_ckpt.torch_versions import GradScaler
 
 _TORCH_KINDS = (
     torch.nn.Module,
     torch.optim.Optimizer,
     torch.optim.lr_scheduler.LRScheduler,
-    getattr(torch, "GradScaler", torch.cuda.amp.GradScaler),
+    GradScaler,
 )
+
+# Gets an optimizer, the index of its file, and the live position of each group that is in there.
+OnOptimizer = Callable[[Any, Any, list[int]], None]
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Request:
     make_step: "Callable[[Request], Step] | None" = None
     # Leads to the other recoverables, which hold an optimizer's parameters.
     find: parameter_names.Find = lambda name: None
+    on_optimizer: OnOptimizer = lambda optimizer, index, places: None
 
 
 class Step:
@@ -150,11 +156,18 @@ class StreamStep(StateDictStep):
     streams = True
     # An optimizer's parameters as they were listed at the save, if that was otherwise.
     _order: parameter_names.Order | None = None
+    # A step may be checked twice.
+    _is_shown = False
 
     def check(self) -> None:
         if not isinstance(self.obj, torch.nn.Module):
             self._order = parameter_names.saved_order(self.file, self.obj, self.request.find)
+            live = {id(group): place for place, group in enumerate(groups_of(self.obj))}
             with parameter_names.listed_in(self._order, self.obj, self.file, self.name):
+                places = [live.get(id(g), n) for n, g in enumerate(groups_of(self.obj))]
+                if not self._is_shown:
+                    self._is_shown = True
+                    self.request.on_optimizer(self.obj, self.file.index, places)
                 check_optimizer(self.file, self.obj, self.name)
             return
         with standing_in(self.file, self.obj):

@@ -10,7 +10,10 @@ from lowmem_ckpt.formats.tree import Call, as_stored_tensor
 _SHOWN = 5
 # How torch's own reports start, for a module and for an optimizer.
 _TORCH_COMPLAINTS = ("Error(s) in loading state_dict", "loaded state dict")
-REBUILD = "Build it as it was when it was saved, or load the others by naming them in `only=`."
+REBUILD = (
+    "Build it as it was when it was saved. To start a changed model from these weights, train in a "
+    "new folder, load them with a `Pretrainer`, and name the changed layers in its `skip=`."
+)
 
 
 def mismatch(

@@ -2,6 +2,9 @@
 
 This process becomes `python SCRIPT ARGUMENT...`, and calls `install()` when the script imports
 speechbrain. Under torchrun: torchrun --nproc-per-node 2 -m lowmem_ckpt run train.py hparams.yaml
+
+With --evaluate, `fit` is skipped as under --test_only, `evaluate` loads that checkpoint, and no
+checkpoint is saved or deleted.
 """
 
 import argparse
@@ -9,17 +12,29 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 from lowmem_ckpt import storage
+from lowmem_ckpt.cli.commands import add_choice, choice_of, chosen, local_path
 from lowmem_ckpt.cli.startup import sitecustomize
 from lowmem_ckpt.errors import UsageError
+from lowmem_ckpt.tools import choosing
 
 EXAMPLE = "lowmem-ckpt run train.py hparams.yaml --device=cpu"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [-m] SCRIPT [ARGUMENT ...]"
+    parser.usage = "%(prog)s [-h] [-m] [--evaluate CKPT] SCRIPT [ARGUMENT ...]"
+    # Or an option of the script's, such as `--m`, would be refused as an ambiguous one of ours.
+    parser.allow_abbrev = False
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
+    parser.add_argument(
+        "--evaluate",
+        type=local_path,
+        metavar="CKPT",
+        help="only test this checkpoint, or the one that the next options choose in this folder",
+    )
+    add_choice(parser)
     parser.add_argument(
         "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="with all that follows it"
     )
@@ -39,12 +54,29 @@ def run(options: argparse.Namespace) -> int:
         "-m" if options.is_module else "--",
         *script,
     ]
+    os.environ.pop(sitecustomize.EVALUATE_VARIABLE, None)
+    if tested := _to_evaluate(options):
+        os.environ[sitecustomize.EVALUATE_VARIABLE] = str(tested)
     os.environ.update(installing_variables())
     if sys.platform == "win32":  # There, `execv` returns to the shell at once.
         child = subprocess.Popen(command)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         return child.wait()
     os.execv(sys.executable, command)
+
+
+def _to_evaluate(options: argparse.Namespace) -> Path | None:
+    if options.evaluate is None:
+        if choice_of(options):
+            raise UsageError("--min-key, --max-key and --latest need --evaluate FOLDER.")
+        return None
+    if choosing.is_one_file(options.evaluate):
+        raise UsageError(f"{options.evaluate} is one file. Name the folder of a checkpoint.")
+    path = chosen(options.evaluate, options)
+    if not choosing.is_one_checkpoint(path):
+        raise UsageError(choosing.none_in(path))
+    # The script may change its directory.
+    return path.absolute()
 
 
 def installing_variables() -> dict[str, str]:

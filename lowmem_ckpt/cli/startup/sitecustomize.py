@@ -14,6 +14,8 @@ from typing import Any
 
 # Names the environment. Another Python that the script starts may lack our dependencies.
 PREFIX_VARIABLE = "LOWMEM_CKPT_RUN"
+# Holds the path that `--evaluate` has chosen.
+EVALUATE_VARIABLE = "LOWMEM_CKPT_EVALUATE"
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
@@ -44,6 +46,8 @@ class _InstallingLoader:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         _import_package().install()
+        if path := os.environ.get(EVALUATE_VARIABLE):
+            importlib.import_module("lowmem_ckpt.dropin.evaluation").evaluate_only(path)
 
 
 def _import_package() -> ModuleType:
