@@ -18,7 +18,8 @@ ENVIRONMENTS = {
     "oldest": (
         "3.10",
         # huggingface_hub 1.0 has dropped arguments and a dependency that 0.5 and 1.0 rely on.
-        "speechbrain==0.5.16 torch==2.1.0 torchaudio==2.1.0 numpy<2 huggingface_hub<1 setuptools<80",
+        "speechbrain==0.5.16 torch==2.1.0 torchaudio==2.1.0 numpy<2 huggingface_hub<1 "
+        "setuptools<80",
     ),
     "middle": ("3.12.2", "speechbrain==1.0.3 torch==2.6.0 torchaudio==2.6.0 huggingface_hub<1"),
     "newest": ("3.13", "speechbrain torch torchaudio"),

@@ -12,12 +12,12 @@ from lowmem_ckpt.brain import snapshots
 from lowmem_ckpt.brain.attributes import members, values
 from lowmem_ckpt.brain.attributes.members import Access
 from lowmem_ckpt.brain.attributes.reach import Found, Kind, Slot
+from lowmem_ckpt.dropin.versions import renamed
 
 # For each rank.
 BUDGET = 16 * 1024 * 1024
 # No larger value is copied on the mere chance that it will be needed.
 SMALL = 256 * 1024
-from lowmem_ckpt.dropin.versions import renamed
 
 
 class Fate(str, enum.Enum):
