@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from lowmem_ckpt import supported
 from lowmem_ckpt.errors import (
     CheckpointError,
     CheckpointMismatchError,
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from lowmem_ckpt.formats.trust import add_safe_globals
     from lowmem_ckpt.models.load import load_model
     from lowmem_ckpt.models.placement import plan_placement
+
+__version__ = supported.VERSION
 
 __all__ = [
     "Brain",
@@ -78,6 +81,7 @@ _MODULES = {
 
 def __getattr__(name: str) -> object:
     if name in _MODULES:
+        supported.TORCH.require()
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

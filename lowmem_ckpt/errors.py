@@ -64,6 +64,10 @@ class UnwritableError(ValueError):
     """The state holds something that the format has no place for."""
 
 
+class UnsupportedVersionError(ImportError):
+    """torch or SpeechBrain is missing, or too old."""
+
+
 class UsageError(Exception):
     """A command is asked for something that cannot be done."""
 

@@ -15,6 +15,8 @@ import torch
 from torch import _weights_only_unpickler
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from lowmem_ckpt.supported import torch_is_at_least
+
 T = TypeVar("T", bound=torch.Tensor)
 
 # What torch.no_grad() calls. A TorchFunctionMode sees it as an operation.
@@ -26,6 +28,7 @@ lazily_negated = torch._neg_view
 # Every build's `c10::TensorImpl` is larger.
 _TENSOR_IMPL_BYTES = 128
 
+DTENSOR_MODULE = "torch.distributed." + ("tensor" if torch_is_at_least("2.5") else "_tensor")
 ANNEALERS = {
     "torch.optim.lr_scheduler.OneCycleLR": ("_annealing_cos", "_annealing_linear"),
     "torch.optim.swa_utils.SWALR": ("_cosine_anneal", "_linear_anneal"),
@@ -351,6 +354,14 @@ def storage_info(file: str, offset: int, length: int) -> Any:
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo(file, offset, length)
+
+
+def load_shards_alone(reader: Any, planner: Any) -> None:
+    """`dcp.load` with `no_dist=True`, which it does not take in torch 2.3 to 2.6."""
+    from torch.distributed.checkpoint import state_dict_loader as loader
+
+    load = getattr(loader, "_load_state_dict", None) or loader.load_state_dict
+    load({}, storage_reader=reader, planner=planner, no_dist=True)
 
 
 def shard_box(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -6,9 +6,20 @@ from typing import Any
 import torch
 
 from lowmem_ckpt import torch_private
+from lowmem_ckpt.errors import CheckpointError
+from lowmem_ckpt.supported import torch_is_at_least
 
 # Before torch 2.3 there was only CUDA's, which is now a subclass.
 GradScaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+
+_TAKES_MANY = torch_is_at_least("2.5")
+HAS_SHARDS = torch_is_at_least("2.6")
+
+
+def no_shards() -> CheckpointError:
+    return CheckpointError(
+        f"Sharded state needs torch 2.6 or later, and torch {torch.__version__} is installed."
+    )
 
 
 def accelerator() -> torch.device | None:
@@ -36,7 +47,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def increment_versions(tensors: Sequence[torch.Tensor]) -> None:
-    if torch.__version__ >= "2.5":
+    if _TAKES_MANY:
         torch.autograd.graph.increment_version(tensors)
         return
     for tensor in tensors:

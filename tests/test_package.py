@@ -33,6 +33,7 @@ LAYERS = [
     "threads",
     "cleanup",
     "text_files",
+    "supported",
     "errors",
 ]
 SOURCES = sorted((ROOT / "lowmem_ckpt").rglob("*.py"))

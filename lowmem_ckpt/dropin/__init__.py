@@ -1,4 +1,9 @@
 """SpeechBrain's checkpoint interface. Only this layer and `brain` import `speechbrain`."""
 
+from lowmem_ckpt import supported
+
+supported.TORCH.require()
+supported.SPEECHBRAIN.require()
+
 # Under `lowmem-ckpt run` this import calls `install()`, which must not find a module half loaded.
-import speechbrain  # noqa: F401
+import speechbrain  # noqa: E402, F401

@@ -10,6 +10,7 @@ import torch
 
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.errors import UnsafeCheckpointError
+from lowmem_ckpt.supported import torch_is_at_least
 
 _added: dict[str, Any] = {}
 
@@ -25,7 +26,7 @@ def add_safe_globals(safe_globals: Iterable[Any]) -> None:
     entries = list(safe_globals)
     _added.update(dict(map(_named, entries)))
     if add := getattr(torch.serialization, "add_safe_globals", None):  # Since 2.4.
-        takes_pairs = torch.__version__ >= "2.6"
+        takes_pairs = torch_is_at_least("2.6")
         add([entry for entry in entries if takes_pairs or not isinstance(entry, tuple)])
 
 

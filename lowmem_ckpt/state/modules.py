@@ -27,7 +27,7 @@ from lowmem_ckpt.state.module_check import (
     quantization_problems,
     walk,
 )
-from lowmem_ckpt.state.sharded import reshard
+from lowmem_ckpt.state.sharded import require_support, reshard
 from lowmem_ckpt.streaming.plan import expanded_dims
 from lowmem_ckpt.streaming.stored import StoredTensor
 
@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 def check_module(file: TensorFile, module: torch.nn.Module, name: str) -> None:
     """Raise if the file cannot fit. Nothing changes."""
+    require_support(module)
     if has_own_loader(module, torch.nn.Module):
         problems = quantization_problems(list(quantized.layers(module, file.index)))
     else:
@@ -75,6 +76,7 @@ def fill_module(
 
 
 def _stream_into(file: TensorFile, module: torch.nn.Module, name: str, strict: bool) -> Any:
+    require_support(module)
     reshard(module)
     saved = file.index
     copies = _plain_copies(saved, module)

@@ -29,7 +29,7 @@ from lowmem_ckpt.state.optimizer_state import (
     uncast_device,
     uncast_keys,
 )
-from lowmem_ckpt.state.sharded import new_state
+from lowmem_ckpt.state.sharded import new_state, require_support
 from lowmem_ckpt.streaming.plan import Copy
 from lowmem_ckpt.streaming.stored import StoredTensor
 
@@ -47,6 +47,7 @@ def _decides_for_itself(optimizer: torch.optim.Optimizer) -> bool:
 
 def check_optimizer(file: TensorFile, optimizer: torch.optim.Optimizer, name: str) -> None:
     """Raise if the file cannot fit. Nothing changes."""
+    require_support(optimizer)
     if _decides_for_itself(optimizer):
         return
     if problems := optimizer_state.find_problems(file, optimizer):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lowmem_ckpt import torch_private
+from lowmem_ckpt import torch_private, torch_versions
 from lowmem_ckpt.formats.dcp.dtensors import dtensor_class, local_tensor
 from lowmem_ckpt.streaming.memory import allocate
 from lowmem_ckpt.streaming.stored import contiguous_stride, is_dense
@@ -26,6 +26,11 @@ def is_sharded(obj: object) -> bool:
         kinds = {type(parameter) for group in groups for parameter in group["params"]}
         return any(issubclass(kind, dtensor) for kind in kinds)
     return False
+
+
+def require_support(obj: object) -> None:
+    if not torch_versions.HAS_SHARDS and is_sharded(obj):
+        raise torch_versions.no_shards()
 
 
 def reshard(module: torch.nn.Module) -> None:

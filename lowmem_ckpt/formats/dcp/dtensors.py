@@ -19,7 +19,7 @@ from lowmem_ckpt.streaming.stored import StoredTensor
 
 def dtensor_class() -> Any:
     """None in a process that has never imported it, and so can hold no DTensor."""
-    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return getattr(sys.modules.get(torch_private.DTENSOR_MODULE), "DTensor", None)
 
 
 def is_dtensor(value: object) -> bool:

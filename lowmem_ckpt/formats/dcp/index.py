@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lowmem_ckpt import torch_versions
 from lowmem_ckpt.errors import CheckpointError, DamagedCheckpointError
 from lowmem_ckpt.formats import kinds, torch_reader, tree
 from lowmem_ckpt.formats.dcp.dtensors import is_dtensor, local_tensor
@@ -44,6 +45,8 @@ class FlatState:
     """
 
     def __init__(self, state_dict: Mapping[Any, Any]) -> None:
+        if not torch_versions.HAS_SHARDS:
+            raise torch_versions.no_shards()
         self._state_dict = state_dict
         self.paths: dict[str, KeyPath] = {}
         self.tensors: dict[str, torch.Tensor] = {}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
@@ -41,9 +41,7 @@ def read_parts(parts: Sequence[Part], read_chunks: ReadChunks) -> None:
     """Each rank plans for itself, so this needs no other."""
     reader = _StreamingReader(parts, read_chunks)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is .*single process")
-            dcp.load({}, storage_reader=reader, planner=_PartPlanner(parts), no_dist=True)
+        torch_private.load_shards_alone(reader, _PartPlanner(parts))
         # Outside DCP, which would wrap the error in one that is no `Exception`.
         if reader.failures:
             raise reader.failures.pop()
@@ -219,7 +217,7 @@ class _FlatPlanner(dcp.DefaultSavePlanner):
         self._items = items
 
     def set_up_planner(
-        self, state_dict: Any, storage_meta: StorageMeta | None = None, is_coordinator: bool = False
+        self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False
     ) -> None:
         super().set_up_planner(self._items, storage_meta, is_coordinator)
 
@@ -318,7 +316,7 @@ class _StreamingWriter(dcp.StorageWriter):
                 for key, first in firsts.items()
                 for item, info in places[first]
             },
-            storage_meta=StorageMeta(save_id=save_id),
+            storage_meta=dcp.metadata.StorageMeta(save_id=save_id),
         )
         data = memoryview(pickle.dumps(metadata, protocol=4))
         storage.write(self._folder / kinds.DCP_METADATA, data, sync=True)
