@@ -25,6 +25,7 @@ from tests.support import (
     save_own,
     trained,
 )
+from tests.torch_versions import add_load_pre_hook
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -64,8 +65,8 @@ def measure_all(folder):
     measure("fresh", optimizer=torch.optim.AdamW([weight]))
     measure("cast", model=Buffers(weight=weight.data.bfloat16()))
     measure("transposed", model=Buffers(weight=weight.data.t().contiguous().t()))
-    layers.register_load_state_dict_pre_hook(
-        lambda _, state, *rest: [float(value.sum()) for value in state.values()] and None
+    add_load_pre_hook(
+        layers, lambda _, state, *rest: [float(value.sum()) for value in state.values()] and None
     )
     measure("hook_that_reads_all", layers=layers)
     measure("nested", nested=nested)

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from lowmem_ckpt import torch_private
 from lowmem_ckpt.formats.torch_reader import _BUILDERS
+from tests.torch_versions import add_load_pre_hook
 
 
 def test_default_safe_globals():
@@ -84,7 +85,7 @@ def test_the_parts_of_a_module():
 
 def test_stock_loading():
     layers = [nn.Linear(1, 1) for _ in range(4)]
-    layers[1].register_load_state_dict_pre_hook(print)
+    add_load_pre_hook(layers[1], print)
     layers[2].register_load_state_dict_post_hook(print)
     layers[3]._load_from_state_dict = print
     found = list(map(torch_private.has_stock_loading, [*layers, nn.BatchNorm1d(1)]))
@@ -103,7 +104,7 @@ def test_load_hooks():
         )
 
     assert found() == ([], False, False)
-    module.register_load_state_dict_pre_hook(found)
+    add_load_pre_hook(module, found)
     module.register_load_state_dict_post_hook(found)
     optimizer.register_load_state_dict_pre_hook(found)
     assert found() == ([found], True, True)
@@ -124,7 +125,7 @@ def test_metadata():
     state = module.state_dict()
     assert torch_private.get_metadata(state) == {"": {"version": 2}}
     torch_private.set_metadata(state, {"": {"version": 7}})
-    module.register_load_state_dict_pre_hook(lambda *args: seen.append(args[3]))
+    add_load_pre_hook(module, lambda *args: seen.append(args[3]))
     module.load_state_dict(state)
     assert seen == [{"version": 7}]
 

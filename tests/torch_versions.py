@@ -8,10 +8,16 @@ import torch
 
 import lowmem_ckpt
 from lowmem_ckpt.formats import trust
+from lowmem_ckpt.supported import torch_is_at_least
 
 
 def needs_torch(version, what):
-    return pytest.mark.skipif(torch.__version__ < version, reason=f"{what} came in torch {version}")
+    return pytest.mark.skipif(
+        not torch_is_at_least(version), reason=f"{what} came in torch {version}"
+    )
+
+
+needs_shards = needs_torch("2.6", "FSDP2")
 
 
 def dtypes(names):

@@ -19,6 +19,7 @@ from lowmem_ckpt.models.weights import Weight, has_plain_storage
 from lowmem_ckpt.state.mismatch import mismatch
 from lowmem_ckpt.state.module_check import walk
 from lowmem_ckpt.state.modules import fill_module
+from lowmem_ckpt.state.sharded import require_support
 from lowmem_ckpt.storage.urls import path_of
 from lowmem_ckpt.store.mirror.view import reading_buckets
 from lowmem_ckpt.streaming.memory import ALIGNMENT, allocate
@@ -60,6 +61,7 @@ def load_model(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"load_model fills a torch.nn.Module, not a {type(model).__name__}")
+    require_support(model)
     background.wait()
     with collector_paused(), contextlib.ExitStack() as stack:
         stack.enter_context(reading_buckets([path], storage_options))

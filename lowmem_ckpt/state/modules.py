@@ -76,7 +76,6 @@ def fill_module(
 
 
 def _stream_into(file: TensorFile, module: torch.nn.Module, name: str, strict: bool) -> Any:
-    require_support(module)
     reshard(module)
     saved = file.index
     copies = _plain_copies(saved, module)

@@ -11,6 +11,7 @@ from lowmem_ckpt.state.keys import advice_on_keys, is_skipped, match_keys
 from lowmem_ckpt.state.mismatch import mismatch
 from lowmem_ckpt.state.module_check import MISSING, UNEXPECTED, all_expected_keys, has_own_loader
 from lowmem_ckpt.state.modules import fill_module, problems_of
+from lowmem_ckpt.state.sharded import require_support
 
 _NAME_IN_SKIP = "To load the rest, name these in `skip=`."
 # BatchNorm makes this one up where a file has none.
@@ -43,6 +44,7 @@ class Transfer:
 
     def check(self) -> None:
         """Raise if the file cannot fit. Nothing changes."""
+        require_support(self._module)
         index = self._file.index
         if not (isinstance(index, dict) or has_own_loader(self._module, torch.nn.Module)):
             advice = "Check that this is the right file."

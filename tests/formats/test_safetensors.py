@@ -38,6 +38,7 @@ from tests.support import (
     train,
     trained,
 )
+from tests.torch_versions import add_load_pre_hook
 
 pytestmark = pytest.mark.filterwarnings("ignore:SpeechBrain's own averaging")
 
@@ -172,7 +173,7 @@ def test_extra_state_keeps_its_types_without_pickle(tmp_path, monkeypatch):
 def test_the_versions_of_modules_reach_their_loaders(tmp_path):
     save(tmp_path, model=nn.BatchNorm1d(2))
     other, seen = nn.BatchNorm1d(2), []
-    other.register_load_state_dict_pre_hook(lambda *args: seen.append(args[3]["version"]))
+    add_load_pre_hook(other, lambda *args: seen.append(args[3]["version"]))
     load(tmp_path, model=other)
     assert set(seen) == {2}
 

@@ -35,6 +35,7 @@ from tests.support import (
     save_own,
     save_state,
 )
+from tests.torch_versions import add_load_pre_hook
 
 CASES = int(os.environ.get("FUZZ_CASES", "400"))
 
@@ -299,7 +300,7 @@ def test_each_module_has_a_version_entry_of_its_own(tmp_path, format):
         metadata["noted"] = True
 
     for layer in model:
-        layer.register_load_state_dict_pre_hook(note)
+        add_load_pre_hook(layer, note)
     torch_recovery(model, tmp_path / "file", end_of_epoch=True)
     assert seen == [{"version": 1}] * len(model)
 

@@ -14,6 +14,7 @@ from lowmem_ckpt import CheckpointMismatchError, DamagedCheckpointError, load_mo
 from tests.crashes.processes import exit_code, running
 from tests.support import MIB, Buffers, assert_same, flip_bit, mlp, record_start, snapshot
 from tests.test_memory import extra_memory, open_files
+from tests.torch_versions import add_load_pre_hook
 
 
 @pytest.fixture(params=["torch", "safetensors"])
@@ -246,7 +247,7 @@ def test_load_hooks_run(write):
             state[f"{prefix}bias"] = 2 * state.pop(f"{prefix}half")
 
     source, model = mlp(), on_meta(mlp)
-    model[2].register_load_state_dict_pre_hook(rename)
+    add_load_pre_hook(model[2], rename)
     state = source.state_dict()
     half = state.pop("2.bias") / 2
     for strict in (True, False):

@@ -3,10 +3,13 @@
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from lowmem_ckpt.formats.dcp.dtensors import is_dtensor
+
+# FSDP2 calls these on the CPU too, whose streams lack them in torch 2.6.
+for _name in ("record_event", "wait_event"):
+    if hasattr(torch.cpu, "Stream") and not hasattr(torch.cpu.Stream, _name):
+        setattr(torch.cpu.Stream, _name, lambda *_: None)
 
 WORDS = 7
 
@@ -31,10 +34,20 @@ class Net(nn.Module):
 
 
 def shard(model, how="fsdp"):
-    count = dist.get_world_size() if how else 1
+    if not how:  # This much works on every torch.
+        return model
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        RowwiseParallel,
+        parallelize_module,
+    )
+
+    count = dist.get_world_size()
     if how in ("fsdp", "tp"):
         data = tensor = init_device_mesh("cpu", (count,))
-    elif how:
+    else:
         mesh = init_device_mesh("cpu", (count // 2, 2), mesh_dim_names=("outer", "inner"))
         data, tensor = (mesh, None) if how == "hsdp" else (mesh["outer"], mesh["inner"])
     if how in ("tp", "fsdp+tp"):
@@ -71,6 +84,6 @@ def full(value):
         return {key: full(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(full, value))
-    if isinstance(value, DTensor):
+    if is_dtensor(value):
         value = value.full_tensor()
     return value.clone() if isinstance(value, torch.Tensor) else value

@@ -18,6 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from lowmem_ckpt import torch_versions
 from tests.support import ROOT
 
 SERVER = multiprocessing.get_context("forkserver")
@@ -110,7 +111,7 @@ def serve(folder, init_method, function, args):
     rank, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     timeout = datetime.timedelta(seconds=PATIENCE)
     # Under torchrun, torch picks the backend, as it does for `init_device_mesh`.
-    is_implied = init_method == "env://" and not torch.accelerator.is_available()
+    is_implied = init_method == "env://" and not torch_versions.accelerator()
     dist.init_process_group(None if is_implied else "gloo", init_method, timeout, count, rank)
     try:
         outcome = None, function(*args)

@@ -8,6 +8,9 @@ import types
 import warnings
 
 import pytest
+
+pytest.importorskip("torch", "2.6")
+
 import torch
 import torch.distributed as dist
 from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer

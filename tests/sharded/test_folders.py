@@ -8,6 +8,9 @@ import random
 import shutil
 
 import pytest
+
+pytest.importorskip("torch", "2.6")
+
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -53,7 +56,7 @@ def save_both_ways(root):
     mesh = init_device_mesh("cpu", (2, 2))
     state = example()
     for key, placements in PLACEMENTS.items():
-        state[key] = distribute_tensor(state[key], mesh, placements, src_data_rank=None)
+        state[key] = distribute_tensor(state[key], mesh, placements)
     state["tied"] = state["rows"].detach()
     write_sharded(FlatState(state), root / "ours", StreamOptions(buffer_size=256))
     dcp.save(state, checkpoint_id=root / "plain")

@@ -4,6 +4,7 @@ from lowmem_ckpt import Checkpointer
 from tests.sharded.models import build, full, train
 from tests.sharded.ranks import on_ranks
 from tests.support import assert_same
+from tests.torch_versions import needs_shards
 
 
 def backwards(parameters, **options):
@@ -21,5 +22,6 @@ def resume_backwards(folder):
     assert_same(full(state)["model"], full(saved)["model"])
 
 
+@needs_shards
 def test_shards_are_matched_by_name(tmp_path):
     on_ranks(2, resume_backwards, tmp_path)

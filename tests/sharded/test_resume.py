@@ -7,6 +7,9 @@ import warnings
 import weakref
 
 import pytest
+
+pytest.importorskip("torch", "2.6")
+
 import torch
 import torch.distributed as dist
 from speechbrain.nnet.adapters import AdaptedModel, LoRA
@@ -23,6 +26,7 @@ from lowmem_ckpt import Checkpointer, CheckpointError, Pretrainer
 from tests.sharded.models import Net, build, full, shard, train
 from tests.sharded.ranks import failures_of, on_ranks
 from tests.support import assert_same
+from tests.torch_versions import needs_torch
 
 WAYS = ("fsdp", "hsdp", "tp", "fsdp+tp")
 NEXT_STEPS = range(2, 4)
@@ -95,6 +99,7 @@ def cut_unevenly_in_two_dimensions(root):
             assert_same(full(target), full(whole))
 
 
+@needs_torch("2.8", "Uneven shards under both FSDP and TP")
 def test_uneven_shards_on_a_mesh_of_two_dimensions(tmp_path):
     on_ranks(4, cut_unevenly_in_two_dimensions, tmp_path)
 

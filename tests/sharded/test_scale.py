@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.runner import Settings
 from tests.sharded.ranks import PATIENCE, started
+from tests.torch_versions import needs_shards
 
 
 def count(folder):
@@ -20,6 +21,7 @@ def count(folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
+@needs_shards
 def test_more_ranks_need_no_more_collectives_or_files(tmp_path):
     with started(count, tmp_path) as process:
         process.join(PATIENCE)

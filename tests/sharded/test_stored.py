@@ -6,13 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from speechbrain.utils.epoch_loop import EpochCounter
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
 from lowmem_ckpt import Checkpointer, DamagedCheckpointError
 from tests.sharded.models import full
 from tests.sharded.ranks import on_ranks
 from tests.support import assert_same
+from tests.torch_versions import needs_shards
 
 WEIGHTS = {
     "0.weight": torch.tensor([[0.0, 1], [2, 3], [4, 5]]),
@@ -29,6 +28,9 @@ def root(tmp_path):
 def load(root, ranks=None):
     model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 1, bias=False))
     if ranks:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
         fully_shard(model, mesh=init_device_mesh("cpu", (ranks,)))
     optimizer, counter = torch.optim.Adam(model.parameters()), EpochCounter(9)
     live = {"model": model, "optimizer": optimizer, "counter": counter}
@@ -46,6 +48,7 @@ def test_it_loads_in_one_process(root, caplog):
     assert "edited" not in caplog.text
 
 
+@needs_shards
 def test_it_loads_on_three_ranks(root):
     on_ranks(3, load, root, 3)
 

@@ -13,6 +13,7 @@ from tests.sharded.agents import on_nodes, own_disk
 from tests.sharded.models import WORDS, Net, build, full, train
 from tests.sharded.ranks import on_main
 from tests.support import assert_same
+from tests.torch_versions import needs_shards
 
 NEXT_STEPS = range(2, 5)
 
@@ -37,6 +38,7 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize("workers", [[1], [2, 1], [2, 2]], ids=str)
+@needs_shards
 def test_saved_on_two_ranks_and_resumed_on_others(saved, workers):
     root, expected, expected_losses = saved
     for state, losses in on_nodes(workers, resume, root):

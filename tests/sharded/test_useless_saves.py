@@ -15,6 +15,7 @@ from lowmem_ckpt import Checkpointer, CheckpointError
 from lowmem_ckpt.dropin import meeting
 from tests.sharded.models import build
 from tests.sharded.ranks import on_ranks
+from tests.torch_versions import needs_shards
 
 
 def listen():
@@ -37,6 +38,7 @@ def save_flawed_shards(root):
     return log()
 
 
+@needs_shards
 def test_a_flaw_in_sharded_state(tmp_path):
     log, _ = on_ranks(2, save_flawed_shards, tmp_path)
     assert "model.ckpt has non-finite weights" in log

@@ -18,6 +18,7 @@ from tests.support import (
     save,
     snapshot,
 )
+from tests.torch_versions import add_load_pre_hook
 
 
 def keep_value(module, state):
@@ -98,7 +99,7 @@ def test_pre_hook(tmp_path, hook):
     save(tmp_path, model=nn.Linear(3, 3))
     model, expected = nn.Linear(3, 3), nn.Linear(3, 3)
     for module in (model, expected):
-        module.register_load_state_dict_pre_hook(lambda module, state, *_: hook(module, state))
+        add_load_pre_hook(module, lambda module, state, *_: hook(module, state))
     load(tmp_path, model=model)
     load_plainly(tmp_path, model=expected)
     assert_same(model.state_dict(), expected.state_dict())
@@ -188,7 +189,7 @@ def test_a_type_error_does_not_cause_a_second_load(tmp_path):
 def test_mismatch_that_only_a_hook_reveals_says_what_has_changed(tmp_path):
     save(tmp_path, first=mlp(), model=mlp(9), last=mlp())
     model, last = mlp(), mlp()
-    model.register_load_state_dict_pre_hook(lambda *args: None)
+    add_load_pre_hook(model, lambda *args: None)
     before = snapshot(model), snapshot(last)
     with pytest.raises(CheckpointMismatchError, match=r"0\.weight") as raised:
         load(tmp_path, first=mlp(), model=model, last=last)
@@ -224,7 +225,7 @@ class Nested(nn.Linear):
 
 def with_idle_hook(*sizes):
     model = nn.Linear(*sizes)
-    model.register_load_state_dict_pre_hook(lambda *_: None)
+    add_load_pre_hook(model, lambda *_: None)
     return model
 
 
@@ -273,7 +274,7 @@ def test_new_values_show_even_behind_torchs_back(tmp_path, make):
 def test_an_edit_of_one_tied_weight_shows_in_the_other(tmp_path):
     save(tmp_path, model=tied())
     model = tied()
-    model.register_load_state_dict_pre_hook(lambda _, state, *rest: state["0.weight"][0].zero_())
+    add_load_pre_hook(model, lambda _, state, *rest: state["0.weight"][0].zero_())
     load(tmp_path, model=model)
     assert not model[1].weight[0].any() and model[1].weight[1].all()
 
@@ -286,7 +287,7 @@ def test_a_parameter_made_in_a_hook_is_one_at_once(tmp_path):
 
     model = nn.Linear(2, 2)
     save(tmp_path, model=nn.Linear(2, 2))
-    model.register_load_state_dict_pre_hook(hook)
+    add_load_pre_hook(model, hook)
     load(tmp_path, model=model)
     model(torch.ones(2)).sum().backward()
     assert (model.weight.grad, model.weight.note) == (None, "frozen")

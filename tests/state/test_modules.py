@@ -19,6 +19,7 @@ from tests.support import (
     save_state,
     snapshot,
 )
+from tests.torch_versions import add_load_pre_hook
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -137,7 +138,7 @@ def addresses(model):
 def test_module_is_restored_in_place(tmp_path, kind, has_hook, buffer_size):
     saved, model = nn.Sequential(MODULES[kind]()), nn.Sequential(MODULES[kind]())
     if has_hook:  # Without one, most modules need no handles.
-        model.register_load_state_dict_pre_hook(lambda *_: None)
+        add_load_pre_hook(model, lambda *_: None)
     save(tmp_path, model=saved)
     before = addresses(model)
     load(tmp_path, {"buffer_size": buffer_size}, model=model)
@@ -354,7 +355,7 @@ def test_wrapper_prefixes_on_either_side(tmp_path, saved, live):
         return nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), Wrapped(nn.Linear(2, 2)))
 
     source, model = make(), make()
-    model[1].register_load_state_dict_pre_hook(lambda *args: versions.append(args[3]["version"]))
+    add_load_pre_hook(model[1], lambda *args: versions.append(args[3]["version"]))
     save(tmp_path, model=WRAPPINGS[saved](source))
     load(tmp_path, model=WRAPPINGS[live](model))
     assert_same(model.state_dict(), source.state_dict())

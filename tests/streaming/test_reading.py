@@ -10,6 +10,7 @@ import torch
 
 from lowmem_ckpt import DamagedCheckpointError
 from tests.support import Buffers, assert_same, load, mlp, random_views, save
+from tests.torch_versions import add_load_pre_hook
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -76,7 +77,7 @@ def test_an_io_error_on_a_thread_is_raised_as_it_is(tmp_path, monkeypatch):
 def test_a_file_that_is_cut_during_the_load(tmp_path):
     path = save(tmp_path, model=mixed()).paramfiles["model"]
     model = mixed()
-    model.register_load_state_dict_pre_hook(lambda *_: os.truncate(path, 9_000_000))
+    add_load_pre_hook(model, lambda *_: os.truncate(path, 9_000_000))
     with pytest.raises(DamagedCheckpointError, match="'large' is cut short"):
         load(tmp_path, {"verify": False}, model=model)
 
