@@ -114,6 +114,7 @@ def train(text=OBJECTS + TRAINING):
     hparams = load_hyperpyyaml(text)
     hparams["dec"](torch.randn(5, 8))
     hparams["normalize"](torch.randn(2, 5, 4), torch.ones(2))
+    hparams["checkpointer"].recover_if_possible()
     hparams["saved"] = hparams["checkpointer"].save_checkpoint().path
     torch.save(hparams["lm_model"].state_dict(), "run/save/lm.ckpt")
     write_tokenizer("run/save/10_char.model", 10)
@@ -233,6 +234,22 @@ def test_an_object_of_the_same_class_is_not_taken_for_another(trained):
     normalizer = "!new:speechbrain.processing.features.InputNormalization"
     infer_with("{of_embeddings: !ref <second>}", f"normalize: {normalizer}\nsecond: {normalizer}")
     assert '"of_embeddings" is not in the checkpoint' in fails(*EXPORT, status=1)
+
+
+def test_a_file_of_another_run_is_not_taken_for_the_recoverable_of_its_name(trained):
+    """The run has never had this language model, whose file is a `model.ckpt` too."""
+    edit("torch.nn.Embedding [5, 3]", "torch.nn.GRU [5, 3]")
+    os.remove("run/save/lm.ckpt")
+    assert '"lm" is not in the checkpoint' in fails(*EXPORT, status=1)
+
+
+def test_frozen_weights_that_were_not_saved_are_warned_of():
+    freeze = "__freeze: !apply:torch.nn.Module.requires_grad_ [!ref <enc>, False]\n"
+    trained = train(f"{OBJECTS}{freeze}{TRAINING}    frozen: skip\n")
+    infer_with("{head: !ref <head>, enc: !ref <enc>}")
+    assert "lacks its 2 frozen tensors" in call(*EXPORT).err
+    assert not torch.load("out/enc.ckpt")
+    assert_loaded(load_elsewhere(), trained, "head")
 
 
 def test_the_runs_own_labels_win_over_those_that_it_started_from(trained):

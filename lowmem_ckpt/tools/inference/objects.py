@@ -64,7 +64,8 @@ def _differences(one: Any, other: Any) -> list[str]:
     return [
         key
         for key, value in one.items()
-        if isinstance(value, str | int | float) and key in other and other[key] != value
+        if all(isinstance(side, str | int | float) for side in (value, other.get(key)))
+        and other[key] != value
     ]
 
 
@@ -128,10 +129,11 @@ class Training:
         saved = set(map(id, nodes_in(self.recoverables)))
         return other is not None and not any(id(part) in saved for part in inner)
 
-    def contradicts(self, node: Any, recoverable: str) -> bool:
-        """Whether the recoverable is known to be another thing than this object."""
-        saved = self.recoverables.get(recoverable)
-        return saved is not None and class_of(saved) != class_of(node) and self.is_unsaved(node)
+    def is_something_else(self, recoverable: str, node: Any) -> bool:
+        """Whether the recoverable is of another class than this object, and holds no part of it."""
+        saved = self.recoverables.get(recoverable, node)
+        holders = [piece.recoverable for piece in self.pieces(node, recoverable) or ()]
+        return class_of(saved) != class_of(node) and recoverable not in holders
 
     def pieces(self, node: Any, preferred: str | None = None, new: str = "") -> list[Piece] | None:
         """Return where the weights of an object are, or None if that is not known for all."""

@@ -78,15 +78,12 @@ class Finder:
             raise UsageError(f'There is no loadable "{unknown[0]}", only {", ".join(names)}.')
         # With those that have gone, for which nothing else may stand in.
         self._saved = {*stored.files, *filter(None, map(health.owner_of, stored.described))}
-        # It may be a link, such as `best`, into the save folder.
-        places = (
-            [] if is_url(stored.path) else [absolute(stored.path), storage.resolve(stored.path)]
-        )
-        above = list(dict.fromkeys(f for place in places for f in place.parents[:3]))
+        above = _folders_above(stored.path, 3)
         self.training = Training(above, self._saved, document)
-        self.folders = list(dict.fromkeys(place.parent for place in places))
-        if self.training.path:
-            self.folders = list(dict.fromkeys([*self.folders, self.training.path.parent]))
+        # The save folder, and the output folder if that is known.
+        self.folders = _folders_above(stored.path, 1)
+        if self.training.path and self.training.path.parent not in self.folders:
+            self.folders.append(self.training.path.parent)
 
     def find(self, loadable: Loadable) -> Source:
         if loadable.name in self._given:
@@ -117,14 +114,20 @@ class Finder:
         return pieces
 
     def _named_recoverable(self, loadable: Loadable) -> str | None:
-        # A language model's file is often a `model.ckpt` too, from another run.
-        others = [o for o in self.loadables if o is not loadable and o.path != loadable.path]
-        claimed = {self._given.get(other.name, other.name) for other in others}
-        claimed -= {o.name for o in others if o.file_name != o.name + SUFFIX}
-        claimed.update(other.file_name.removesuffix(SUFFIX) for other in others)
-        claimed.discard(loadable.name)
+        """A name can mislead: a language model's file is often a `model.ckpt` of another run."""
+        claimed = {
+            self._given.get(other.name, other.file_name).removesuffix(SUFFIX)
+            for other in self.loadables
+            if not other.path or other.path != loadable.path
+        }
         for name in (loadable.file_name.removesuffix(SUFFIX), loadable.name, *loadable.keys):
-            if name in self._saved - claimed and not self.training.contradicts(loadable.node, name):
+            is_other = self.training.is_something_else(name, loadable.node)
+            if name == loadable.name:
+                # A class may have been renamed since training.
+                is_other = is_other and self.training.is_unsaved(loadable.node)
+            elif name in claimed:
+                continue
+            if name in self._saved and not is_other:
                 return name
         return None
 
@@ -168,6 +171,14 @@ class Finder:
             if twin.path and (twin is loadable or not _files(paths)):
                 paths += _files([twin.path, self._yaml_folder / twin.path])[:1]
         return _files(paths)
+
+
+def _folders_above(checkpoint: Path, levels: int) -> list[Path]:
+    """It may be a link, such as `best`, into the save folder. A mirror has only checkpoints."""
+    places = [] if is_url(checkpoint) else [absolute(checkpoint), storage.resolve(checkpoint)]
+    folders = dict.fromkeys(folder for place in places for folder in place.parents[:levels])
+    here = absolute(Path())
+    return [f.relative_to(here) if f.is_relative_to(here) else f for f in folders]
 
 
 def _files(paths: Iterable[Path]) -> list[Path]:
