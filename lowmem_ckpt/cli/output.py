@@ -9,6 +9,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from typing import Any
 
 from lowmem_ckpt.errors import printable
+from lowmem_ckpt.tools.position import Position
 
 OK, FINDING, MISUSE = 0, 1, 2
 
@@ -96,6 +97,24 @@ def meta_text(meta: Mapping[Any, Any]) -> str:
         for key, value in meta.items()
         if key not in ("unixtime", "end-of-epoch")
     )
+
+
+def position_cells(position: Position) -> dict[str, str]:
+    """By their labels. What is unknown is empty."""
+    formats = {
+        "epoch": (position.epoch, "d"),
+        "step": (position.step, ",d"),
+        "lr": (position.learning_rate, ".3g"),
+    }
+    return {label: "" if v is None else format(v, spec) for label, (v, spec) in formats.items()}
+
+
+def position_text(position: Position) -> str:
+    """
+    >>> position_text(Position(3, None, 1e-4))
+    'epoch 3, lr 0.0001'
+    """
+    return ", ".join(f"{label} {text}" for label, text in position_cells(position).items() if text)
 
 
 def counted(count: int, noun: str) -> str:

@@ -4,12 +4,13 @@ Parsing an index takes milliseconds, which a listing of a thousand checkpoints d
 this searches the bytes for `param_groups`, and decodes only the few values that follow.
 """
 
+import functools
 import io
 import itertools
 import pickletools
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from zlib_ng import zlib_ng
@@ -60,23 +61,29 @@ def _pickle_of(source: Source) -> bytes:
 
 
 def _rate_in_pickle(data: bytes) -> float | None:
-    start = _after_text(data, _GROUPS)
-    if start is None:
+    # From the end, where the groups are. A pickle spells each key out once.
+    if (start := _after_text(data.rfind, _GROUPS)) is None:
         return None
-    # If the state of a parameter has the same key, the groups only refer to it.
-    first_use = _after_text(data, _RATE.encode())
-    put, place = next(_instructions(data, first_use)) if first_use else ("", None)
     instructions = (step for step in _instructions(data, start) if not _is_bookkeeping(step[0]))
+    place = functools.cache(lambda: _place_of_rate(data))
     for name, argument in instructions:
-        if argument == _RATE or (name.endswith("GET") and "PUT" in put and argument == place):
+        # If the state of a parameter has the same key, the groups only refer to it.
+        if argument == _RATE or (name.endswith("GET") and argument == place()):
             return _number(instructions)
     return None
 
 
-def _after_text(data: bytes, text: bytes) -> int | None:
-    """Return where the first instruction ends that makes this text, in any pickle protocol."""
+def _place_of_rate(data: bytes) -> int | None:
+    """Where the memo has that key."""
+    first_use = _after_text(data.find, _RATE.encode())
+    put, place = next(_instructions(data, first_use)) if first_use else ("", None)
+    return place if put.endswith("PUT") else None
+
+
+def _after_text(find: Callable[[bytes], int], text: bytes) -> int | None:
+    """Return where an instruction ends that makes this text, in any pickle protocol."""
     for length in (b"X" + len(text).to_bytes(4, "little"), b"\x8c%c" % len(text)):
-        if (at := data.find(length + text)) >= 0:
+        if (at := find(length + text)) >= 0:
             return at + len(length + text)
     return None
 
@@ -92,7 +99,7 @@ def _is_bookkeeping(name: str) -> bool:
 
 
 def _number(instructions: Iterator[_Instruction]) -> float | None:
-    name, argument = next(instructions, ("", None))
+    name, argument = next(instructions, ("", ""))
     if name.startswith(("BINFLOAT", "BININT")):
         return float(argument)
     # Schedulers that compute with NumPy leave one of its scalars, whose bytes come last.

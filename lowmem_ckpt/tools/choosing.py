@@ -12,7 +12,7 @@ from lowmem_ckpt.formats.kinds import is_sharded_folder
 from lowmem_ckpt.storage.interface import Listed
 from lowmem_ckpt.storage.urls import absolute
 from lowmem_ckpt.store import health, meta
-from lowmem_ckpt.store.checkpoint import PREFIX, StoredCheckpoint, files_of
+from lowmem_ckpt.store.checkpoint import PREFIX, Entry, StoredCheckpoint, files_of
 from lowmem_ckpt.store.flaws import non_finite
 from lowmem_ckpt.store.retention import LATEST, Order, is_average, rank
 
@@ -48,6 +48,16 @@ def checkpoints_in(path: Path, may_be_empty: bool = False) -> list[StoredCheckpo
     return checkpoints
 
 
+def entries_at(path: Path) -> tuple[StoredCheckpoint, dict[str, Entry]]:
+    """Return a checkpoint with its entries by name. One file has no meta, and goes by its stem."""
+    if is_one_file(path):
+        return StoredCheckpoint(path.parent, names=()), {path.stem: Entry.at(path)}
+    if not is_one_checkpoint(path):
+        raise UsageError(none_in(path))
+    stored = health.scan_one(path)
+    return stored, {name: stored.entry(name) for name in sorted(stored.files)}
+
+
 def none_in(path: Path) -> str:
     return f"{path} holds no checkpoints. {why_none(path) or ''}".rstrip()
 
@@ -65,7 +75,7 @@ def why_none(path: Path) -> str | None:
                 f"{folder} is a checkpoint, but is passed over because its name does not start "
                 f"with {PREFIX}. Rename it to {name}."
             )
-    if below := [folder for folder, content in inner.items() if _has_checkpoint(folder, content)]:
+    if below := [folder for folder, content in inner.items() if has_checkpoint(folder, content)]:
         if len(below) == 1:
             return f"There are checkpoints one level down, in {below[0]}. Use that folder."
         return (
@@ -95,7 +105,7 @@ def _subfolders(path: Path, names: Mapping[str, Listed]) -> dict[Path, dict[str,
     return {path / name: _listing(path / name) for name in visible[:_MAX_SUBFOLDERS]}
 
 
-def _has_checkpoint(folder: Path, names: Mapping[str, Listed]) -> bool:
+def has_checkpoint(folder: Path, names: Mapping[str, Listed]) -> bool:
     candidates = (name for name in names if name.startswith(PREFIX) and names[name].is_folder)
     return any(meta.FILE_NAME in _listing(folder / name) for name in candidates)
 
@@ -105,11 +115,11 @@ def folder_of_run(path: Path) -> Path | None:
     names = _listing(path)
     if meta.FILE_NAME in names:
         return None
-    if _has_checkpoint(path, names):
+    if has_checkpoint(path, names):
         return path
     if files_of(path, names):
         return None
-    below = [f for f, content in _subfolders(path, names).items() if _has_checkpoint(f, content)]
+    below = [f for f, content in _subfolders(path, names).items() if has_checkpoint(f, content)]
     return below[0] if len(below) == 1 else None
 
 
@@ -127,16 +137,20 @@ def require_known(names: Sequence[str], known: Collection[str], where: object) -
         raise UsageError(f'There is no "{unknown[0]}" in {where}, only {", ".join(sorted(known))}.')
 
 
-def best_first(checkpoints: Sequence[StoredCheckpoint], order: Order) -> list[StoredCheckpoint]:
-    """Rank those that are not damaged, and have the key."""
+def require_key(checkpoints: Sequence[StoredCheckpoint], order: Order) -> None:
     readable = [checkpoint for checkpoint in checkpoints if checkpoint.meta]
     if readable and not any(map(order.applies_to, readable)):
         keys = sorted({str(key) for checkpoint in readable for key in checkpoint.meta})
         raise UsageError(
             f'No checkpoint has "{order.by}" in its meta. They have {", ".join(keys)}.'
         )
+
+
+def best_first(checkpoints: Sequence[StoredCheckpoint], order: Order) -> list[StoredCheckpoint]:
+    """Rank those that are not damaged, and have the key."""
+    require_key(checkpoints, order)
     try:
-        return rank([c for c in readable if not c.damage], order, lambda c: c.flaws)
+        return rank([c for c in checkpoints if c.meta and not c.damage], order, lambda c: c.flaws)
     except TypeError:
         raise UsageError(f'The values of "{order.by}" cannot be compared.') from None
 

@@ -2,17 +2,18 @@
 
 import contextlib
 import errno
-from collections import Counter
+import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from lowmem_ckpt import storage
 from lowmem_ckpt.errors import CheckpointError
-from lowmem_ckpt.store import health, manifest, meta, publishing, retention
+from lowmem_ckpt.storage.urls import is_url
+from lowmem_ckpt.store import health, manifest, meta, publishing, retention, shelves
 from lowmem_ckpt.store.checkpoint import REST_SUFFIX, SUFFIX, StoredCheckpoint
 from lowmem_ckpt.store.retention import Order
-from lowmem_ckpt.tools import verify
+from lowmem_ckpt.tools import experiments, space, verify
 from lowmem_ckpt.tools.choosing import best_first
 from lowmem_ckpt.tools.verify import Condition
 
@@ -26,6 +27,11 @@ class Request:
     order: Order | None
     removes_damaged: bool
     strip: list[str]
+    removes_set_aside: bool = False
+    # Whoever prunes many folders at once cannot be expected to know which are still training.
+    is_one_of_many: bool = False
+    # Checkpoints that other folders have links to.
+    linked: Collection[Path] = ()
 
 
 @dataclass
@@ -49,7 +55,12 @@ class Plan:
         on_read: Callable[[int], object] | None,
     ) -> None:
         self._checkpoints, self._request = checkpoints, request
-        self._sizes = {stored: storage.size_of(stored.path) for stored in checkpoints}
+        self.folder = checkpoints[0].path.parent
+        self.may_be_training = bool(experiments.saves_under_way(self.folder)) or (
+            request.is_one_of_many and experiments.has_saved_recently(checkpoints)
+        )
+        self._set_aside = shelves.set_aside(self.folder)
+        self._sizes = {c: storage.size_of(c.path) for c in (*checkpoints, *self._set_aside)}
         self._verdicts: dict[StoredCheckpoint, dict[str, verify.Verdict]] = {}
         self.steps = self._decide()
         verifier = verify.Verifier(on_read) if on_read else None
@@ -58,22 +69,15 @@ class Plan:
                 self._verdicts[stored] = verifier.checkpoint(stored)
                 stored.damage = verify.damage_in(self._verdicts[stored])
             self.steps = self._decide()
+        if request.removes_set_aside:
+            self.steps += [Step(stored, DELETE, ["set aside"]) for stored in self._set_aside]
 
-    def bytes_freed(self) -> int:
-        """A file with several names counts only if all of them go."""
-        doomed = [step.stored.path for step in self.steps if step.action == DELETE]
-        doomed += [part for step in self.steps for part in step.parts]
-        names: Counter[tuple[int, int]] = Counter()
-        freed = 0
-        for file in (
-            f for path in doomed if not storage.is_link(path) for f in storage.files_below(path)
-        ):
-            with contextlib.suppress(FileNotFoundError):
-                status = storage.at(file).status(file, follow_links=False)
-                names[status.device, status.inode] += 1
-                if names[status.device, status.inode] == status.links:
-                    freed += status.size
-        return freed
+    def size(self) -> int:
+        return space.taken_by(stored.path for stored in self._sizes)
+
+    def doomed(self) -> list[Path]:
+        folders = [step.stored.path for step in self.steps if step.action == DELETE]
+        return folders + [part for step in self.steps for part in step.parts]
 
     def warnings(self) -> Iterator[str]:
         taken = best_first(self._checkpoints, retention.LATEST)
@@ -83,7 +87,7 @@ class Plan:
             yield f"{taken[0].path.name} is the one that a resume takes. --latest 1 keeps it."
 
     def apply(self) -> None:
-        root = self._checkpoints[0].path.parent
+        root = self.folder
         storage.at(root).refresh(root)
         for step in self.steps:
             stored = step.stored
@@ -107,6 +111,8 @@ class Plan:
                 _strip(step.stored, step.parts)
             if step.action != DELETE and not storage.is_link(step.stored.path):
                 publishing.clear_leftovers(step.stored.path)
+        if self._request.removes_set_aside and not is_url(root):
+            shelves.remove_empty(root)
         storage.at(root).reclaim(root)
 
     def _to_read(self) -> list[StoredCheckpoint]:
@@ -133,7 +139,11 @@ class Plan:
                     doomed.append(stored)
                 elif request.order:
                     steps[stored].reasons = [f'it has no "{request.order.by}"']
-        free = retention.spare_link_targets(doomed)
+        for stored in filter(doomed.__contains__, self._in_use()):
+            doomed.remove(stored)
+            steps[stored].reasons.append("the run may still be training")
+        unlinked = [c for c in doomed if storage.resolve(c.path) not in request.linked]
+        free = retention.spare_link_targets(unlinked)
         for stored in doomed:
             if stored in free:
                 steps[stored].action = DELETE
@@ -141,6 +151,15 @@ class Plan:
                 steps[stored].reasons.append("a link points to it")
         self._add_stripping([s for s in steps.values() if s.action == KEEP], ranked)
         return list(steps.values())
+
+    def _in_use(self) -> list[StoredCheckpoint]:
+        """The one that a requeued job would take, and any that a save may be writing."""
+        if not self.may_be_training:
+            return []
+        taken = best_first(self._checkpoints, retention.LATEST)[:1]
+        since = taken[0].meta["unixtime"] if taken else -math.inf
+        unfinished = (c for c in self._checkpoints if c.damage)
+        return taken + [c for c in unfinished if c.meta.get("unixtime", math.inf) > since]
 
     def _excuses(self, stored: StoredCheckpoint) -> Iterator[str]:
         """Why a checkpoint is not ranked, so that it neither goes nor displaces another."""

@@ -6,27 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from lowmem_ckpt import storage
-from lowmem_ckpt.errors import CheckpointError, UsageError
+from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.formats import tree
 from lowmem_ckpt.formats.tree import Place, leaves, name_of
 from lowmem_ckpt.state import frozen
-from lowmem_ckpt.store import flaws, health
+from lowmem_ckpt.store import flaws
 from lowmem_ckpt.store.checkpoint import Entry, StoredCheckpoint
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.stored import StoredTensor
 from lowmem_ckpt.tools import choosing
+from lowmem_ckpt.tools.position import position_of
 
 
 def show(path: Path, only: list[str]) -> dict[str, Any]:
     """Return what `show --json` prints."""
-    if choosing.is_one_file(path):
-        stored, entries = StoredCheckpoint(path.parent, names=()), {path.stem: Entry.at(path)}
-    elif choosing.is_one_checkpoint(path):
-        stored = health.scan_one(path)
-        entries = {name: stored.entry(name) for name in sorted(stored.files)}
-    else:
-        latest = choosing.checkpoints_in(path)[-1]
-        raise UsageError(f"{path} holds checkpoints. Name one, such as {latest.path}.")
+    stored, entries = choosing.entries_at(path)
     choosing.require_known(only, entries, path)
     parts = [
         {"name": name, "is_rest": part is not entries[name], **_describe(part, stored)}
@@ -37,6 +31,7 @@ def show(path: Path, only: list[str]) -> dict[str, Any]:
     return {
         "path": stored.path,
         "meta": stored.meta,
+        **vars(position_of(stored)),
         "recoverables": parts,
         "damage": stored.damage,
         "flaws": flaws.encode(dict.fromkeys(found)),

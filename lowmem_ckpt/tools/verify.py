@@ -248,7 +248,8 @@ def verify(target: Target, verifier: Verifier, is_read_only: bool) -> dict[str, 
     ]
     found = [flaw for flaw in stored.flaws if path in (stored.path, stored.path / flaw.file)]
     is_ok = not (found or any(verdict.status.is_finding for verdict in verdicts.values()))
-    return {"path": path, "ok": is_ok, "files": files, "flaws": flaws.encode(found)}
+    size = storage.size_of(path)
+    return {"path": path, "ok": is_ok, "size": size, "files": files, "flaws": flaws.encode(found)}
 
 
 def damage_in(verdicts: dict[str, Verdict]) -> dict[str, str]:

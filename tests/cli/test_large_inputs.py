@@ -19,6 +19,7 @@ SIZE = 80 * MIB
 def measure_all(folder):
     """Runs in a process of its own, where freed memory goes straight back to the system."""
     import lowmem_ckpt.tools.average
+    import lowmem_ckpt.tools.diff
 
     model = Buffers(
         weight=torch.ones(SIZE // 2, dtype=torch.bfloat16),
@@ -29,6 +30,7 @@ def measure_all(folder):
     average = "average", folder, "--latest", 2, "-o"
     actions = {
         "verify": lambda: call("verify", folder),
+        "diff": lambda: call("diff", *(checkpoint.path for checkpoint in saved)),
         "file": lambda: call(*average, folder / "mean.safetensors"),
         "checkpoint": lambda: call(*average, folder),
         "function": lambda: lowmem_ckpt.average_checkpoints(saved * 3, "model"),
@@ -57,6 +59,10 @@ def test_folders_of_plain_dcp(tmp_path):
     (part,) = call("show", run.file(0), "--json").json["recoverables"]
     assert (part["format"], part["tensor_count"]) == ("sharded", len(run.states[0]))
     call("verify", tmp_path)
+    torch.save(run.states[0], whole := tmp_path / "whole.pt")
+    assert call("diff", run.file(0), whole, "--json").json["totals"][0]["moved"] == 0
+    moved = [call("diff", a, run.file(1), "--json").json["moved"] for a in (run.file(0), whole)]
+    assert moved[0] and [row["distance"] for row in moved[0]] == [r["distance"] for r in moved[1]]
     call("average", tmp_path, "--latest", 2, "-o", tmp_path / "mean.pt")
     expected = {k: ((v + run.states[1][k]) / 2).to(v.dtype) for k, v in run.states[0].items()}
     assert_same(torch.load(tmp_path / "mean.pt"), expected)

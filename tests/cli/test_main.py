@@ -19,6 +19,8 @@ COMMANDS = {
     "verify": [],
     "average": ["--latest", "1", "-o", "out.ckpt"],
     "prune": ["--latest", "1"],
+    "rollback": [],
+    "diff": ["other"],
 }
 
 
@@ -34,7 +36,7 @@ def test_misuse(command, tmp_path):
     assert "--bogus" in fails(command, tmp_path, *COMMANDS[command], "--bogus")
     if command != "list":
         Run(tmp_path / "save", losses=[1])
-        assert f"down, in {tmp_path / 'save'}." in fails(command, tmp_path, *COMMANDS[command])
+        assert str(tmp_path / "save") in fails(command, tmp_path, *COMMANDS[command])
 
 
 def test_names_and_meta_stay_text(tmp_path):

@@ -206,7 +206,7 @@ def test_stripping_on_a_full_disk(tmp_path):
 
 def test_nothing_goes_if_a_trainer_removes_what_was_to_stay(tmp_path, monkeypatch):
     run = Run(tmp_path)
-    monkeypatch.setattr(Plan, "bytes_freed", lambda _: shutil.rmtree(run.saved[3].path))
+    monkeypatch.setattr(Plan, "warnings", lambda _: shutil.rmtree(run.saved[3].path) or ())
     assert "changed meanwhile" in fails("prune", tmp_path, "--latest", 1, "--apply", status=1)
     assert run.left() == [0, 1, 2]
 

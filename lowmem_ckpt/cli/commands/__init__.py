@@ -5,13 +5,18 @@ Here are the arguments that they share.
 """
 
 import argparse
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
-from lowmem_ckpt.errors import UsageError
+from lowmem_ckpt.cli import output
+from lowmem_ckpt.errors import CheckpointError, UsageError
 from lowmem_ckpt.storage.urls import is_url, path_of
 from lowmem_ckpt.store.checkpoint import SUFFIX
 from lowmem_ckpt.store.retention import LATEST, Order
 from lowmem_ckpt.tools import choosing
+
+T = TypeVar("T")
 
 
 def path(text: str) -> Path:
@@ -26,6 +31,37 @@ def local_path(text: str) -> Path:
     if is_url(text):
         raise argparse.ArgumentTypeError("it has to be a local path, and no URL")
     return Path(text)
+
+
+def add_folders(parser: argparse.ArgumentParser, metavar: str, help: str) -> None:
+    parser.add_argument("paths", nargs="+", type=path, metavar=metavar, help=help)
+    parser.add_argument(
+        "-r", "--recursive", action="store_true", help="take each folder of checkpoints below"
+    )
+
+
+def are_many(options: argparse.Namespace) -> bool:
+    return options.recursive or len(options.paths) > 1
+
+
+def for_each(
+    folders: Sequence[Path], work: Callable[[Path], T], options: argparse.Namespace
+) -> tuple[list[T], bool]:
+    """Return the results, and whether none is lacking. An error in one does not stop the rest."""
+    results, errors = [], []
+    for folder in folders:
+        try:
+            results.append(work(folder))
+        except (CheckpointError, OSError, UsageError) as error:
+            if not are_many(options):
+                raise
+            errors.append((folder, error))
+    last = None if results else errors.pop()[1]
+    for folder, cause in errors:
+        output.warn(f"{folder} is left out: {cause}")
+    if last:
+        raise last
+    return results, not errors
 
 
 def add_keys(parser: argparse.ArgumentParser, with_latest: bool = False) -> None:

@@ -3,12 +3,15 @@
 An OUTPUT that ends in .ckpt, .pt, .pth, .bin or .safetensors is a file with one recoverable.
 Any other is a new checkpoint CKPT+NAME, or the folder in which to make CKPT+average. That also
 gets the other files of the first checkpoint, so that the recipe's checkpointer can load it.
+Without N, each of several runs' folders stands for its latest checkpoint, or its best by a key.
 """
 
 import argparse
 
 from lowmem_ckpt import storage
 from lowmem_ckpt.cli import commands, output
+from lowmem_ckpt.errors import UsageError
+from lowmem_ckpt.store.checkpoint import StoredCheckpoint
 from lowmem_ckpt.store.retention import LATEST
 from lowmem_ckpt.tools import choosing
 
@@ -25,7 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder of checkpoints, or each one",
     )
     which = parser.add_mutually_exclusive_group()
-    which.add_argument("--latest", type=commands.count, metavar="N", help="take the N latest")
+    which.add_argument(
+        "--latest",
+        type=commands.count,
+        nargs="?",
+        const=True,
+        metavar="N",
+        help="take the N latest",
+    )
     which.add_argument("--best", type=commands.count, metavar="N", help="take the N best by a key")
     commands.add_keys(parser)
     add(
@@ -41,9 +51,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print an object")
 
 
-def run(options: argparse.Namespace) -> int:
+def _sources(options: argparse.Namespace) -> list[StoredCheckpoint]:
+    is_counted = options.best or type(options.latest) is int
+    if len(options.sources) > 1 and commands.choice_of(options) and not is_counted:
+        if options.latest and commands.order_of(options):
+            raise UsageError("Choose by --latest or by a key, and not by both.")
+        return choosing.to_average(
+            [commands.chosen(p, options) for p in options.sources], LATEST, None
+        )
+    if options.latest is True:
+        raise UsageError("--latest needs the number of checkpoints to average.")
     order = commands.order_for_best(options) or LATEST
-    sources = choosing.to_average(options.sources, order, options.best or options.latest)
+    return choosing.to_average(options.sources, order, options.best or options.latest)
+
+
+def run(options: argparse.Namespace) -> int:
+    sources = _sources(options)
     from lowmem_ckpt.tools.average import average
 
     with output.progress("Averaging", None) as on_progress:

@@ -4,19 +4,20 @@ Only the indexes are read, so this is quick for any size, and needs no model cod
 """
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from lowmem_ckpt.cli import commands, output
 from lowmem_ckpt.store import flaws
+from lowmem_ckpt.tools.position import Position
 
 EXAMPLE = "lowmem-ckpt show results/save/CKPT+best --only model"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "path", type=commands.path, metavar="CKPT", help="a checkpoint, or one file"
+        "path", type=commands.path, metavar="CKPT", help="a checkpoint, one file, or a run's folder"
     )
+    commands.add_choice(parser)
     commands.add_names(parser, "--only", "the recoverables to show")
     parser.add_argument("--summary", action="store_true", help="do not list each tensor")
     parser.add_argument("--json", action="store_true", help="print an object")
@@ -25,26 +26,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from lowmem_ckpt.tools.show import show
 
-    shown = show(options.path, options.only)
+    shown = show(commands.chosen(options.path, options), options.only)
     for part in shown["recoverables"] if options.summary else ():
         del part["tensors"]
     if options.json:
         output.print_json(shown)
     else:
-        _print(shown["path"], shown["meta"], shown["recoverables"], shown["damage"])
+        _print(shown)
         for flaw in flaws.decode(shown["flaws"]):
             print(output.one_line(f"{flaw}."))
     return output.FINDING if shown["damage"] or shown["flaws"] else output.OK
 
 
-def _print(
-    path: Path, meta: dict[str, Any], parts: list[dict[str, Any]], damage: dict[str, str]
-) -> None:
+def _print(shown: dict[str, Any]) -> None:
+    path, meta, parts, damage = (shown[key] for key in ("path", "meta", "recoverables", "damage"))
     if meta:
         moment = "at the end of" if meta["end-of-epoch"] else "in the middle of"
         saved = f"saved {output.time_text(meta['unixtime'])}, {moment} an epoch"
         print(output.one_line(f"{path}, {saved}"))
-        if text := output.meta_text(meta):
+        position = Position(shown["epoch"], shown["step"], shown["learning_rate"])
+        for text in filter(None, [output.position_text(position), output.meta_text(meta)]):
             print(output.one_line(text))
         print()
     header = ["recoverable", "format", "size", "tensors", "elements", "dtypes"]

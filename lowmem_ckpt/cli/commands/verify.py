@@ -5,46 +5,60 @@ lifted. A file that was edited and is valid is no finding.
 """
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from lowmem_ckpt import storage
 from lowmem_ckpt.cli import commands, output
 from lowmem_ckpt.store import flaws
-from lowmem_ckpt.tools import verify
+from lowmem_ckpt.tools import experiments, space, verify
 
 EXAMPLE = "lowmem-ckpt verify results/save"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "paths",
-        nargs="+",
-        type=commands.path,
-        metavar="PATH",
-        help="a checkpoint, a folder of them, a file",
-    )
+    commands.add_folders(parser, "PATH", "a checkpoint, a folder of them, a file")
+    commands.add_choice(parser)
     add("--read-only", action="store_true", help="note nothing in the checkpoints")
     add("--json", action="store_true", help="print an array of objects")
 
 
 def run(options: argparse.Namespace) -> int:
-    targets = [target for path in options.paths for target in verify.targets_in(path)]
-    with output.progress(
-        "Verifying", sum(storage.size_of(target.path) for target in targets)
-    ) as count:
+    def targets_in(path: Path) -> list[verify.Target]:
+        is_choice = commands.choice_of(options)
+        return verify.targets_in(commands.chosen(path, options) if is_choice else path)
+
+    paths = experiments.find(options.paths, True) if options.recursive else options.paths
+    if options.recursive:
+        groups, is_complete = commands.for_each(paths, targets_in, options)
+    else:
+        groups, is_complete = list(map(targets_in, paths)), True
+    total = sum(storage.size_of(target.path) for group in groups for target in group)
+    with output.progress("Verifying", total) as count:
         verifier = verify.Verifier(count)
-        results = [verify.verify(target, verifier, options.read_only) for target in targets]
-    reports = list(filter(None, results))
-    passed = sum(report["ok"] for report in reports)
+        results = [[verify.verify(t, verifier, options.read_only) for t in g] for g in groups]
+    by_group = [list(filter(None, group)) for group in results]
+    reports = [report for group in by_group for report in group]
     if options.json:
         output.print_json(reports)
     else:
-        for report in reports:
-            _print(report)
+        for group in by_group:
+            for report in group:
+                _print(report)
+            if len(by_group) > 1 and len(group) > 1:
+                print(output.one_line(f"{group[0]['path'].parent}: {_summary(group)}"), end="\n\n")
         if len(reports) > 1:
-            print(f"{passed:,} of {len(reports):,} passed.")
-    return output.OK if reports and passed == len(reports) else output.FINDING
+            print(_summary(reports))
+    is_ok = is_complete and reports and all(report["ok"] for report in reports)
+    return output.OK if is_ok else output.FINDING
+
+
+def _summary(reports: list[dict[str, Any]]) -> str:
+    size = output.size_text(space.taken_by(report["path"] for report in reports))
+    return (
+        f"{sum(report['ok'] for report in reports):,} of {len(reports):,} passed. They take {size}."
+    )
 
 
 def _print(report: dict[str, Any]) -> None:

@@ -27,6 +27,8 @@ class Listing:
     def merged(
         self, local: list[StoredCheckpoint], doomed: set[Identity], survey: Survey | None
     ) -> list[StoredCheckpoint]:
+        aside = survey.rollbacks.aside if survey else {}
+        local = [c for c in local if not (c.meta and Identity.of(c.path, c.meta) in aside)]
         found = {stored.path.name: stored for stored in local}
         sound, hidden = by_identity(local), Saves(doomed)
         by_slot = {identity.slot: identity for identity in sorted(sound)}
@@ -64,6 +66,8 @@ class Listing:
 
         def is_missing(identity: Identity, stored: StoredCheckpoint) -> bool:
             record = mirrored.get(identity.slot)
+            if identity in survey.rollbacks.aside:
+                return False
             if record is None:
                 return True
             if self._is_newer(identity, record):

@@ -17,6 +17,7 @@ from lowmem_ckpt.store import damage, manifest, meta
 from lowmem_ckpt.store.checkpoint import PREFIX
 from lowmem_ckpt.store.flaws import Flaw
 from lowmem_ckpt.store.names import Identity
+from lowmem_ckpt.store.position import Position
 
 VERSION = 1
 # These are in the record itself, so that a listing needs nothing else.
@@ -46,6 +47,8 @@ class Record:
     beside: dict[str, int] = dataclasses.field(default_factory=dict)
     # Given if the record itself is damaged, and its parts are unknown: the uploads that have them.
     may_use: list[str] | None = None
+    # What its files tell, so that a listing need not read them.
+    position: Position | None = None
 
     @property
     def identity(self) -> Identity:
@@ -95,6 +98,10 @@ class Record:
             "beside": self.beside,
         }
         record = {"format_version": VERSION, "checkpoint": content, "crc32": _crc32(content)}
+        if self.position:
+            # Beside `checkpoint`, where releases that know nothing of it pass it over.
+            values = list(dataclasses.astuple(self.position))
+            record["position"] = [*values, _crc32(values)]
         return json.dumps(record).encode()
 
 
@@ -110,7 +117,9 @@ def decode(data: bytes, where: object) -> Record | None:
         content = found["checkpoint"]
         files = {name: File(**file) for name, file in content["files"].items()}
         inline = {name: text.encode("latin-1") for name, text in content["inline"].items()}
-        record = Record(**{**content, "files": files, "inline": inline})
+        *values, crc32 = found.get("position", [None])
+        position = Position(*values) if crc32 == _crc32(values) else None
+        record = Record(**{**content, "files": files, "inline": inline}, position=position)
         if found["crc32"] == _crc32(content) and _is_well_formed(record):
             return record
     return None

@@ -7,6 +7,7 @@ while both its claim and its record are there, and a deletion takes the claim fi
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import re
@@ -19,9 +20,10 @@ from lowmem_ckpt import cleanup
 from lowmem_ckpt.errors import BucketError
 from lowmem_ckpt.storage.bucket import Bucket, Object
 from lowmem_ckpt.storage.urls import Url
-from lowmem_ckpt.store import owners
+from lowmem_ckpt.store import owners, rollbacks
 from lowmem_ckpt.store.mirror import records
 from lowmem_ckpt.store.mirror.records import Record
+from lowmem_ckpt.store.rollbacks import Log, Rollback
 from lowmem_ckpt.threads import in_parallel
 
 FOLDER = "_mirror"
@@ -55,22 +57,36 @@ class Survey:
     unfinished: dict[str, Claim]
     # Records whose claim has gone.
     unclaimed: list[str]
+    rollbacks: Log
 
-    def current(self) -> dict[str, Record]:
-        """The records that no other has replaced."""
-        ordered = sorted(self.committed.items(), key=lambda item: (item[1].order, item[0]))
-        return dict(sorted({r.identity.slot: (token, r) for token, r in ordered}.values()))
+    def slot_of(self, record: Record) -> tuple[str | None, object]:
+        """Records in one slot replace each other. It starts with the shelf, if one is set aside."""
+        return self.rollbacks.aside.get(record.identity), record.identity.slot
+
+    def current(self, shelf: str | None = None) -> dict[str, Record]:
+        """The records that no other has replaced: those that are listed, or those on a shelf."""
+        latest = self._latest()
+        return dict(sorted(latest[slot] for slot in latest if slot[0] == shelf))
 
     def replaced(self) -> list[str]:
-        return sorted(self.committed.keys() - self.current().keys())
+        return sorted(self.committed.keys() - {token for token, _ in self._latest().values()})
+
+    def _latest(self) -> dict[tuple[str | None, object], tuple[str, Record]]:
+        ordered = sorted(self.committed.items(), key=lambda item: (item[1].order, item[0]))
+        return {self.slot_of(record): (token, record) for token, record in ordered}
+
+    @functools.cached_property
+    def uses(self) -> collections.Counter[str]:
+        """How often the records name each part."""
+        return collections.Counter(p for record in self.committed.values() for p in record.parts())
 
     def has_leftovers(self) -> bool:
         return bool(self.unfinished or self.unclaimed or self.replaced())
 
-    def by_name(self) -> dict[str, tuple[str, Record]]:
+    def by_name(self, shelf: str | None = None) -> dict[str, tuple[str, Record]]:
         """Two writers may have saved in the same second."""
         named: dict[str, tuple[str, Record]] = {}
-        for token, record in self.current().items():
+        for token, record in self.current(shelf).items():
             named[f"{record.name}+{token}" if record.name in named else record.name] = token, record
         return named
 
@@ -80,6 +96,7 @@ class Remote:
         self.url, self.bucket = url, bucket
         self._index, self._data = (url / FOLDER / "index").key, (url / FOLDER / "data").key
         self._records: dict[str, Record] = {}
+        self._notes: dict[str, Rollback] = {}
         self._run: tuple[Object | None, str | None] = None, None
         self._numbers = itertools.count()
 
@@ -115,7 +132,21 @@ class Remote:
         self._records = committed = {token: known[token] for token in claimed & recorded}
         unfinished = in_parallel(read_claim, claimed - recorded, _READERS)
         run_id = self._run_id(index.get(_RUN))
-        return Survey(number, run_id, committed, unfinished, sorted(recorded - claimed))
+        log = Log(map(self._note, filter(rollbacks.NOTE.fullmatch, index)))
+        return Survey(number, run_id, committed, unfinished, sorted(recorded - claimed), log)
+
+    def _note(self, name: str) -> Rollback:
+        if name not in self._notes:
+            data = self.bucket.get(f"{self._index}/{name}")
+            self._notes[name] = rollbacks.decode(data, self.url / FOLDER / "index" / name)
+        return self._notes[name]
+
+    def note_rollbacks(self, seen: Survey, log: Log) -> Survey:
+        """Each takes effect with its one object."""
+        for rollback in log.beyond(seen.rollbacks):
+            name, data = rollback.note()
+            self.bucket.put(f"{self._index}/{name}", data)
+        return dataclasses.replace(seen, rollbacks=log)
 
     def _run_id(self, listed: Object | None) -> str | None:
         if listed != self._run[0]:
@@ -165,14 +196,14 @@ class Remote:
 
     def delete(self, seen: Survey, tokens: Iterable[str]) -> Survey:
         """Their parts stay until `collect`."""
-        slots = {seen.committed[token].identity.slot for token in tokens}
-        gone = {token for token, record in seen.committed.items() if record.identity.slot in slots}
+        slots = {seen.slot_of(seen.committed[token]) for token in tokens}
+        gone = {token for token, record in seen.committed.items() if seen.slot_of(record) in slots}
         # What they have replaced goes first, or it would be listed again.
         self._unlist(sorted(gone.intersection(seen.replaced())))
-        self._unlist(sorted(gone.intersection(seen.current())))
+        self._unlist(sorted(gone.difference(seen.replaced())))
         left = {token: record for token, record in seen.committed.items() if token not in gone}
-        return Survey(
-            next(self._numbers), seen.run_id, left, seen.unfinished, [*seen.unclaimed, *gone]
+        return dataclasses.replace(
+            seen, number=next(self._numbers), committed=left, unclaimed=[*seen.unclaimed, *gone]
         )
 
     def _unlist(self, tokens: Sequence[str]) -> None:
@@ -191,10 +222,9 @@ class Remote:
             survey = self.survey() if dead else survey
             self._unlist([*(t for t in dead if t in survey.unfinished), *survey.replaced()])
             survey = self.survey()
-        needed = {part for record in survey.committed.values() for part in record.parts()}
         pinned = {pin for t, claim in survey.unfinished.items() for pin in (t, *claim.pins)}
         pinned.update(pin for record in survey.committed.values() for pin in record.may_use or ())
-        unused = [part for part in parts if part not in needed and upload_of(part) not in pinned]
+        unused = [part for part in parts if not survey.uses[part] and upload_of(part) not in pinned]
         self.bucket.delete(list(map(self.key_of, unused)))
         # Last, since they show that there is something to collect. A listing is no snapshot, and
         # may have passed the place of a claim just before a quick upload.

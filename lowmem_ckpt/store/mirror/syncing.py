@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from lowmem_ckpt import background, cleanup
+from lowmem_ckpt import background, cleanup, storage
 from lowmem_ckpt.errors import (
     BucketError,
     CheckpointError,
@@ -19,6 +19,7 @@ from lowmem_ckpt.store import health
 from lowmem_ckpt.store.checkpoint import STAMPED, StoredCheckpoint, unixtime_of
 from lowmem_ckpt.store.damage import DamageLog
 from lowmem_ckpt.store.mirror import run_id
+from lowmem_ckpt.store.mirror.agreement import Agreement
 from lowmem_ckpt.store.mirror.dooms import Doom, Dooms, Saves
 from lowmem_ckpt.store.mirror.listing import Listing, by_identity
 from lowmem_ckpt.store.mirror.remote import Remote, Survey
@@ -49,6 +50,7 @@ class Mirror:
         # What this process has saved under a given name, and has yet to upload whatever its time.
         self._unsent: dict[Identity, object] = {}
         self._listing = Listing(root, remote, buffer_size, self._unsent)
+        self._agreement = Agreement(root, remote)
         self._log = DamageLog()
         # What an upload has found on the disk since the last save.
         self._refused: Damage | None = None
@@ -57,6 +59,7 @@ class Mirror:
 
     def before_save(self) -> None:
         run_id.note_if_empty(self._root, self._remote.url, self._own_id)
+        self._agreement.before_save()
 
     def start_from_scratch(self) -> None:
         """Another experiment with this mirror may start just now, and is not to be joined."""
@@ -65,6 +68,7 @@ class Mirror:
 
     def saved(self, identity: Identity, needs: health.Needs) -> None:
         self._refused = None
+        self._agreement.saved(identity)
         if not STAMPED.fullmatch(identity.name):
             self._dooms.pardon(identity)
             self._unsent[identity] = object()
@@ -132,12 +136,26 @@ class Mirror:
         """Add those that only the mirror has. Unless `is_certain`, an earlier answer will do."""
         doomed = self.doomed()
         try:
-            return self._listing.merged(local, doomed, self._survey())
+            survey = self._survey()
+            return self._listing.merged(self._with_restored(local, survey), doomed, survey)
         except BucketError as error:
             if is_certain or not self._last:
                 raise
             logger.warning("%s Its checkpoints are listed as they were last seen.", error)
         return self._listing.merged(local, doomed, self._last)
+
+    def _with_restored(
+        self, local: list[StoredCheckpoint], survey: Survey
+    ) -> list[StoredCheckpoint]:
+        """The survey may have led to an undo on the disk, after `local` was listed."""
+        if not (
+            any(rollback.restores for rollback in survey.rollbacks) and storage.exists(self._root)
+        ):
+            return local
+        known = {(stored.path, stored.unixtime): stored for stored in local}
+        return [
+            known.get((c.path, c.unixtime), c) for c in health.scan(self._root, None, self._log)
+        ]
 
     def with_last_seen(
         self, local: list[StoredCheckpoint], needs: health.Needs
@@ -156,9 +174,9 @@ class Mirror:
 
     def _survey(self, may_begin: bool = False) -> Survey:
         try:
-            survey = self._note(run_id.join(self._root, self._remote, self._own_id, may_begin))
+            survey = run_id.join(self._root, self._remote, self._own_id, may_begin)
             self._is_another_runs = False
-            return survey
+            return self._note(self._agreement.reach(survey, must_write=may_begin))
         except OtherRunError:
             self._is_another_runs, self._last = True, None
             raise
@@ -221,7 +239,8 @@ class Mirror:
     def _tidy(self, survey: Survey, earlier: list[Doom], local: list[StoredCheckpoint]) -> Survey:
         current = survey.current()
         mirrored = Saves(record.identity for record in current.values() if not record.damage)
-        due, void = self._dooms.judge(earlier, mirrored, Saves(by_identity(local)))
+        on_disk = Saves(by_identity(local).keys() - survey.rollbacks.aside.keys())
+        due, void = self._dooms.judge(earlier, mirrored, on_disk)
         doomed = Saves(identity for doom in due for identity in doom.doomed)
         if tokens := [token for token, record in current.items() if record.identity in doomed]:
             survey = self._note(self._remote.delete(survey, tokens))

@@ -14,7 +14,7 @@ from zlib_ng import zlib_ng
 from lowmem_ckpt import storage
 from lowmem_ckpt.storage.interface import Source
 from lowmem_ckpt.storage.ranges import PART, parts_within
-from lowmem_ckpt.store import copying
+from lowmem_ckpt.store import copying, position
 from lowmem_ckpt.store.checkpoint import StoredCheckpoint
 from lowmem_ckpt.store.mirror import beside
 from lowmem_ckpt.store.mirror.records import INLINE, File, Record
@@ -42,6 +42,7 @@ def upload(remote: Remote, seen: Survey, stored: StoredCheckpoint, buffer_size: 
     with contextlib.ExitStack() as stack:
         names, folders = copying.contents(stored.path)
         sources = {n: stack.enter_context(storage.open_source(stored.path / n)) for n in names}
+        where = position.read(stored)
         stored.require_same_save()
         stack.enter_context(copying.noting_damage(stored))
         latest = dict([item for item in current.items() if not item[1].damage][-_BASES:])
@@ -60,7 +61,8 @@ def upload(remote: Remote, seen: Survey, stored: StoredCheckpoint, buffer_size: 
         for name, file in files.items():
             copying.check(stored, name, sources[name], file.size, file.crc32)
         others = beside.checksums(stored.path.parent)
-        return remote.commit(seen, token, Record(*identity, order, files, inline, folders, others))
+        record = Record(*identity, order, files, inline, folders, others, position=where)
+        return remote.commit(seen, token, record)
 
 
 class _Parts:

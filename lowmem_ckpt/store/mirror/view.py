@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 from zlib_ng import zlib_ng
 
@@ -18,7 +18,7 @@ from lowmem_ckpt.storage.bucket import Bucket, Object
 from lowmem_ckpt.storage.interface import BytesSource, Listed, Sink, Source, Status, Storage
 from lowmem_ckpt.storage.ranges import PART, RemoteSource, parts_within
 from lowmem_ckpt.storage.urls import Url, is_url, url_of
-from lowmem_ckpt.store import meta
+from lowmem_ckpt.store import meta, shelves
 from lowmem_ckpt.store.checkpoint import PREFIX
 from lowmem_ckpt.store.mirror.records import INLINE, File, Record
 from lowmem_ckpt.store.mirror.remote import FOLDER, Remote, Survey
@@ -40,6 +40,35 @@ def reading_buckets(
             view = View(Bucket(url, options), buffer_size)
             stack.enter_context(storage.mounted(name, view))
         yield
+
+
+def mirror_at(root: Path) -> tuple[Remote, Survey] | None:
+    return _view_at(root).mirror_at(url_of(root))
+
+
+def record_at(checkpoint: Path) -> Record | None:
+    inside = _view_at(checkpoint).inside(url_of(checkpoint))
+    return inside.record if inside and not inside.name else None
+
+
+def parts_below(path: Path) -> list[tuple[str, int, int]] | None:
+    """Return the name, size and number of uses of each. None outside a mirrored checkpoint."""
+    view = _view_at(path)
+    if not ((inside := view.inside(url_of(path))) and (mirror := view.mirror_at(inside.root))):
+        return None
+    record, uses, found = inside.record, mirror[1].uses, []
+    for name in (n for n in (*record.inline, *record.files) if Path(n).is_relative_to(inside.name)):
+        if file := record.files.get(name):
+            sizes = (min(PART, file.size - start) for start in range(0, file.size, PART))
+            found += [(p, size, uses[p]) for p, size in zip(file.parts, sizes, strict=True)]
+        else:
+            found.append((f"{inside.token}/{name}", len(record.inline[name]), 1))
+    return found
+
+
+def _view_at(url: Path) -> "View":
+    """Inside `reading_buckets`, no other storage holds a URL."""
+    return cast(View, storage.at(url))
 
 
 class _Inside(NamedTuple):
@@ -65,11 +94,19 @@ class View(Storage):
 
     def show(self, remote: Remote, survey: Survey) -> None:
         self._mirrors[remote.url] = remote, survey, survey.by_name()
+        for shelf in survey.rollbacks.by_id:
+            url = remote.url / shelves.FOLDER / shelf
+            self._mirrors[url] = remote, survey, survey.by_name(shelf)
+
+    def mirror_at(self, root: Url) -> tuple[Remote, Survey] | None:
+        self._checkpoints(root)
+        return self._mirrors[root][:2] if root in self._mirrors else None
 
     def refresh(self, folder: AnyPath) -> None:
         self._listings.clear()
-        for remote, _, _ in list(self._mirrors.values()):
-            self.show(remote, remote.survey())
+        for url, (remote, _, _) in list(self._mirrors.items()):
+            if url == remote.url and url.is_relative_to(url_of(folder)):
+                self.show(remote, remote.survey())
 
     def reclaim(self, folder: AnyPath) -> None:
         if url_of(folder) in self._mirrors:
@@ -79,15 +116,18 @@ class View(Storage):
         if self.status(folder).kind != "folder":
             _fail(errno.ENOTDIR, folder)
         url = url_of(folder)
-        if inside := self._inside(url):
+        if inside := self.inside(url):
             return _listing(inside.record, inside.name)
         objects, folders = self._children(url)
         folders = [*(name for name in folders if name != FOLDER), *self._checkpoints(url)]
+        folders += self._shelves(url) or [shelves.FOLDER] * bool(
+            self._shelves(url / shelves.FOLDER)
+        )
         return {**dict.fromkeys(objects, Listed(False)), **dict.fromkeys(folders, Listed(True))}
 
     def status(self, path: AnyPath, follow_links: bool = True) -> Status:
         url = url_of(path)
-        if inside := self._inside(url):
+        if inside := self.inside(url):
             record, name = inside.record, inside.name
             if not name or name in record.folders:
                 return _A_FOLDER
@@ -95,6 +135,8 @@ class View(Storage):
                 _fail(errno.ENOENT, path)
             size = len(record.inline[name]) if name in record.inline else record.files[name].size
             return Status("file", size, inode=hash((record.identity, name)))
+        if self._shelves(url) or (url.name and url.name in self._shelves(url.parent)):
+            return _A_FOLDER
         # A user's keys may allow no listing above the folder.
         is_known = url.parent.key in self._listings
         if not url.key or url in self._mirrors or (not is_known and any(self._children(url))):
@@ -111,7 +153,7 @@ class View(Storage):
         if status.kind == "folder":
             _fail(errno.EISDIR, path)
         source: Source
-        if not (inside := self._inside(url)):
+        if not (inside := self.inside(url)):
             etag = self._children(url.parent)[0][url.name].etag
             return RemoteSource(url, status, functools.partial(self._fetch, url, etag), self._room)
         if (data := inside.record.inline.get(inside.name)) is not None:
@@ -152,7 +194,7 @@ class View(Storage):
         url, data = url_of(target), self._drafts.pop(url_of(path), None)
         if data is None or url.name not in INLINE:
             raise BucketError(f"{url} cannot be written: only a mirror puts files into a bucket.")
-        if inside := self._inside(url):
+        if inside := self.inside(url):
             self._amend(inside, inline={**inside.record.inline, inside.name: bytes(data)})
         else:
             self._bucket.put(url.key, bytes(data))
@@ -161,7 +203,7 @@ class View(Storage):
     def delete(self, path: AnyPath, is_folder: bool = False) -> None:
         url = url_of(path)
         is_folder = self.status(url).kind == "folder"
-        if not (inside := self._inside(url)):
+        if not (inside := self.inside(url)):
             names = self._bucket.objects(url.key) if is_folder else [""]
             for is_meta in (True, False):
                 keys = [(url / n).key for n in names if (n == meta.FILE_NAME) == is_meta]
@@ -181,6 +223,7 @@ class View(Storage):
                 files={name: file for name, file in record.files.items() if stays(name)},
                 inline={name: data for name, data in record.inline.items() if stays(name)},
                 folders=list(filter(stays, record.folders)),
+                position=None,
             )
 
     def _amend(self, inside: _Inside, **changes: Any) -> None:
@@ -195,12 +238,22 @@ class View(Storage):
         return self._listings[url.key]
 
     def _checkpoints(self, root: Url) -> dict[str, tuple[str, Record]]:
+        self._shelves(root.parent)  # If `root` is one, this brings its mirror into view.
         if root not in self._mirrors and FOLDER in self._children(root)[1]:
             remote = Remote(root, self._bucket)
             self.show(remote, remote.survey())
         return self._mirrors[root][2] if root in self._mirrors else {}
 
-    def _inside(self, url: Url) -> _Inside | None:
+    def _shelves(self, folder: Url) -> Sequence[str]:
+        """Those with checkpoints on them, if this is the folder that a mirror has them in."""
+        if folder.name != shelves.FOLDER or len(folder.parts) < 3:
+            return []
+        self._checkpoints(folder.parent)
+        return [
+            url.name for url, shown in self._mirrors.items() if url.parent == folder and shown[2]
+        ]
+
+    def inside(self, url: Url) -> _Inside | None:
         parts = url.parts
         for depth in (n for n in range(2, len(parts)) if parts[n].startswith(f"{PREFIX}+")):
             root = Url(*parts[:depth])

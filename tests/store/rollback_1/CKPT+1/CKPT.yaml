@@ -1,0 +1,3 @@
+# yamllint disable
+end-of-epoch: true
+unixtime: 1.5
