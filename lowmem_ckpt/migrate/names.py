@@ -1,5 +1,7 @@
 """What is replaced, where SpeechBrain 0.5 took `device`, and what 1.1 has moved or removed."""
 
+from lowmem_ckpt.supported import SPEECHBRAIN
+
 PACKAGE = "lowmem_ckpt"
 CHECKPOINTS = "speechbrain.utils.checkpoints"
 
@@ -119,6 +121,15 @@ for _name in (
 _SPELLINGS = [{"speechbrain", *name.split(".")} for name in (*MOVED, *REMOVED)]
 
 
+def keeps_device() -> bool:
+    """Whether the installed SpeechBrain still takes it. Its own hooks then require it."""
+    return _is_installed("0.")
+
+
+def _is_installed(series: str) -> bool:
+    return (SPEECHBRAIN.version() or "").startswith(series)
+
+
 def public_name(full_name: str | None) -> str | None:
     """Our name for something that is imported from us, or that we replace."""
     package, _, name = (full_name or "").partition(".")
@@ -137,7 +148,18 @@ def advice_on_moved(full_name: str) -> str | None:
     for length in range(len(parts), 0, -1):
         prefix = ".".join(parts[:length])
         if prefix in REMOVED:
-            return f"{old} is gone from SpeechBrain: see speechbrain.{REMOVED[prefix]}"
+            return _for_installed(f"{old} is gone from SpeechBrain: see", REMOVED[prefix])
         if prefix in MOVED:
-            return f"{old} has moved to {'.'.join([package, MOVED[prefix], *parts[length:]])}"
+            return _for_installed(f"{old} has moved to", ".".join([MOVED[prefix], *parts[length:]]))
     return None
+
+
+def _for_installed(advice: str, new: str) -> str | None:
+    if keeps_device():
+        return None
+    if _is_installed("1.0"):
+        if "wordemb" not in new:
+            new = new.replace("integrations.huggingface", "lobes.models.huggingface_transformers")
+        if "integrations" in new or "mel_spectrogram" in new:
+            new += ", which needs SpeechBrain 1.1"
+    return f"{advice} speechbrain.{new}"

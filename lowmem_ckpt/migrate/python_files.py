@@ -20,6 +20,7 @@ from lowmem_ckpt.migrate.names import (
     PACKAGE,
     REPLACED,
     advice_on_moved,
+    keeps_device,
     may_use_moved,
 )
 from lowmem_ckpt.migrate.syntax import Import, Source, imported, is_super, last_name, module_of
@@ -108,8 +109,9 @@ def _is_concerned(tree: ast.Module) -> bool:
 
 
 def _rewrite(source: Source, is_package: bool) -> None:
-    rewrite_calls(source, own_methods(source))
-    rewrite_hooks(source)
+    if not keeps_device():
+        rewrite_calls(source, own_methods(source))
+        rewrite_hooks(source)
     rewrite_imports(source, keep_unused=is_package)
     _report_names_in_strings(source)
     for function in source.all(cst.FunctionDef):

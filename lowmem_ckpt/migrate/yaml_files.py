@@ -20,6 +20,7 @@ from lowmem_ckpt.migrate.names import (
     PACKAGE,
     REPLACED,
     advice_on_moved,
+    keeps_device,
     public_name,
 )
 
@@ -155,6 +156,8 @@ def _rewrite_tagged(edits: Edits, node: _Node) -> None:
         edits.replace((start, start + len(old)), f"{PACKAGE}.{REPLACED[old]}")
     if message := advice_on_moved(node.target):
         edits.report(start, "note", message)
+    if keeps_device():
+        return
     name = public_name(old)
     if name in FUNCTIONS:
         _remove_device(edits, node, name, FUNCTIONS[name])

@@ -3,7 +3,7 @@
 It prints a diff, and changes nothing without --write. What it leaves to you is listed by
 file and line: an `error` is a file that cannot be read or written, a `todo` needs your
 edit, and a `note` may need one. The exit status is 1 after an error, and with --check
-also while a rewrite or a todo is left.
+also while a rewrite or a todo is left. Beside SpeechBrain 0.5, `device` stays.
 """
 
 import argparse
@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lowmem_ckpt import storage
-from lowmem_ckpt.cli.output import FINDING, OK, counted, one_line, print_json
-from lowmem_ckpt.errors import UsageError
+from lowmem_ckpt.cli.output import FINDING, OK, counted, one_line, print_json, warn
+from lowmem_ckpt.errors import UnsupportedVersionError, UsageError
+from lowmem_ckpt.supported import SPEECHBRAIN
 
 if TYPE_CHECKING:
     from lowmem_ckpt.migrate.rewriting import Result
@@ -50,6 +51,7 @@ def run(options: argparse.Namespace) -> int:
             raise UsageError(f"there is no file or folder '{name}'")
         if not storage.is_folder(path) and not is_supported(path):
             raise UsageError(f"{name} is neither a Python nor a YAML file")
+    _say_what_it_needs()
     results = []
     for result in migrate(paths, options.exclude, write=options.write):
         results.append(result)
@@ -65,6 +67,20 @@ def run(options: argparse.Namespace) -> int:
         hint = " Apply the changes with --write." if changed and not options.write else ""
         print(f"{', '.join(summary)}.{hint}", file=sys.stderr)
     return FINDING if kinds["error"] or (options.check and (changed or kinds["todo"])) else OK
+
+
+def _say_what_it_needs() -> None:
+    from lowmem_ckpt.migrate.names import keeps_device
+
+    try:
+        SPEECHBRAIN.require()
+    except UnsupportedVersionError as error:
+        warn(str(error))  # The recipe may be meant for another machine.
+    if keeps_device():
+        warn(
+            f"{SPEECHBRAIN.describe()} is installed, so `device` stays. Run this again after you "
+            "have moved to 1.0 or later."
+        )
 
 
 def _show(result: "Result", options: argparse.Namespace) -> None:
