@@ -7,8 +7,12 @@ import torch
 from lowmem_ckpt.dropin import versions
 
 MODULE_INTERNALS = frozenset([*vars(torch.nn.Module()), "_compiled_call_impl"])
-# An RNN's second list of its parameters, a scheduler's note for a warning, and a pipeline's cache.
-DERIVED_ATTRIBUTES = frozenset(["_flat_weights", "_flat_weight_refs", "_opt_called", "_exec_order"])
+# An RNN's second list of its parameters, a scheduler's note for a warning, a pipeline's cache, and
+# where an optimizer has a hook of ours for the time of a save.
+DERIVED_ATTRIBUTES = frozenset([
+    "_flat_weights", "_flat_weight_refs", "_opt_called", "_exec_order",
+    "_optimizer_state_dict_post_hooks",
+])  # fmt: skip
 # The Brain's attributes that SpeechBrain or `RESUME.pt` has, or that are roots of their own.
 OF_THE_LOOP = frozenset([
     "step", "optimizer_step", "avg_train_loss", "nonfinite_count", "train_sampler", "checkpointer",
