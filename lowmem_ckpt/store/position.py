@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from lowmem_ckpt import storage
+from lowmem_ckpt import storage, text_files
 from lowmem_ckpt.errors import CheckpointError
 from lowmem_ckpt.formats import skimming
 from lowmem_ckpt.formats.kinds import SHARD_INDEX
@@ -16,9 +16,9 @@ from lowmem_ckpt.store.checkpoint import SUFFIX, StoredCheckpoint
 T = TypeVar("T")
 
 # What `EpochCounter`, `EpochCounterWithStopper` and `Brain` write.
-_COUNT = re.compile(rb"\s*(\d{1,18})\s*")
-_STOPPER = re.compile(rb"^current_epoch: (\d{1,18})\s*$", re.MULTILINE)
-_BRAIN = re.compile(rb"^optimizer_step: (\d{1,18})\s*$", re.MULTILINE)
+_COUNT = re.compile(r"\s*(\d{1,18})\s*")
+_STOPPER = re.compile(r"^current_epoch: (\d{1,18})\s*$", re.MULTILINE)
+_BRAIN = re.compile(r"^optimizer_step: (\d{1,18})\s*$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,9 @@ def _likeliest(names: Iterable[str], usual: str, part: str = "") -> list[str]:
     return sorted(names, key=lambda name: (name != usual, (part or usual) not in name.lower()))
 
 
-def _number_by(find: Callable[[bytes], re.Match[bytes] | None]) -> Callable[[Source], int | None]:
+def _number_by(find: Callable[[str], re.Match[str] | None]) -> Callable[[Source], int | None]:
     def number(source: Source) -> int | None:
-        found = find(bytes(source.read(0, START_SIZE))) if source.size < START_SIZE else None
+        found = source.size < START_SIZE and find(text_files.decode(source.read(0, START_SIZE)))
         return int(found[1]) if found else None
 
     return number

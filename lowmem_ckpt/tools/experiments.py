@@ -79,7 +79,10 @@ def saves_under_way(folder: Path) -> list[str]:
     """Return their tokens. A save of plain SpeechBrain does not show."""
     names = () if is_url(folder) else storage.listing(folder)
     tokens = {found[1] for found in map(claims.NAME.fullmatch, names) if found} - {shelves.TOKEN}
-    return [token for token in sorted(tokens) if not claims.is_dead(folder, token)]
+    # Whoever may only read the folder cannot try a lock.
+    with contextlib.suppress(OSError):
+        return [token for token in sorted(tokens) if not claims.is_dead(folder, token)]
+    return sorted(tokens)
 
 
 def has_saved_recently(checkpoints: Iterable[StoredCheckpoint]) -> bool:

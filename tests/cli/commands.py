@@ -7,8 +7,8 @@ import shutil
 import warnings
 from dataclasses import dataclass
 
+import pytest
 import torch
-from speechbrain.nnet.adapters import AdaptedModel, LoRA
 from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
 from speechbrain.utils.epoch_loop import EpochCounter
 
@@ -72,7 +72,9 @@ class Run:
         self.folder = folder
         model = torch.nn.Sequential(mlp(), torch.nn.BatchNorm1d(3))
         if kind == "adapted":
-            model = AdaptedModel(model, LoRA, all_linear=True, adapter_kwargs={"rank": 2})
+            adapters = pytest.importorskip("speechbrain.nnet.adapters")
+            options = {"all_linear": True, "adapter_kwargs": {"rank": 2}}
+            model = adapters.AdaptedModel(model, adapters.LoRA, **options)
         elif kind == "skip":
             model[0][0].requires_grad_(False)
         self.model, self.optimizer = model, torch.optim.AdamW(model.parameters(), lr=0.1)

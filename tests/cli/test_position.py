@@ -85,6 +85,14 @@ def test_what_earlier_releases_have_stored(folder):
     assert position(path) == Position(epoch, step, rate)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_that_an_editor_has_saved(tmp_path, encoding):
+    path = save(tmp_path)
+    for file in (path / "counter.ckpt", path / "brain.ckpt"):
+        file.write_bytes(f"{file.read_text()}\n".replace("\n", "\r\n").encode(encoding))
+    assert position(path) == Position(3, 120, 0.025)
+
+
 def test_shards():
     path = ROOT / "tests/sharded/stored/CKPT+stored"
     state = torch.load(path / "optimizer.ckpt/shards.index")["state"]

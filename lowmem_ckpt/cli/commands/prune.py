@@ -113,5 +113,5 @@ def _print_summary(steps: list[prune.Step], size: int, freed: int, is_applied: b
         print(f"Done: {summary}.")
     else:
         print(f"Nothing was changed. With --apply: {summary}.")
-    if stripped:
-        print("To load a stripped checkpoint, name the other recoverables in `only=`.")
+    if any("opt" in part.name for step in steps for part in step.parts):
+        print("Without its optimizer, a checkpoint can be evaluated, but not trained further.")
