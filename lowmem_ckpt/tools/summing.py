@@ -137,8 +137,9 @@ class _UnsignedLongSum(_LongSum):
 def sum_class(dtype: torch.dtype) -> type[Sum]:
     if dtype.is_floating_point or dtype.is_complex:
         return _FloatSum
-    special = {torch.bool: _BoolSum, torch.int64: _LongSum, torch.uint64: _UnsignedLongSum}
-    return special.get(dtype, _IntegerSum)
+    # By name, since torch has uint64 only from 2.3 on.
+    special = {"torch.bool": _BoolSum, "torch.int64": _LongSum, "torch.uint64": _UnsignedLongSum}
+    return special.get(str(dtype), _IntegerSum)
 
 
 @dataclass(slots=True, eq=False)

@@ -103,7 +103,9 @@ def test_layouts_dtypes_and_magnitudes(tmp_path):
             "mask": flat > 0,
             "parameter": torch.nn.Parameter(torch.randn(40)),
         }
-        dtypes = torch.float64, torch.bfloat16, torch.int8, torch.int64, torch.float8_e5m2
+        dtypes = torch.float64, torch.bfloat16, torch.int8, torch.int64
+        # Older releases cannot save it.
+        dtypes += (torch.float8_e5m2,) if hasattr(torch, "uint64") else ()
         return tensors | {str(dtype): (flat * 20).to(dtype) for dtype in dtypes}
 
     a, b = state(0), state(1)
