@@ -11,6 +11,8 @@ import pytest
 import torch
 
 from lowmem_ckpt import Checkpointer, DamagedCheckpointError, Pretrainer, install
+from lowmem_ckpt.state.starting_settings import Start
+from lowmem_ckpt.supported import torch_is_at_least
 from tests.formats.test_files import CHANGES
 from tests.state.test_handles import Nested
 from tests.support import (
@@ -52,7 +54,7 @@ def measure_all(folder):
 
     weight = torch.nn.Parameter(torch.ones(4096, SIZE // 4 // 4096))
     weight.grad = torch.ones_like(weight)
-    optimizer = torch.optim.AdamW([weight], fused=True)
+    optimizer = torch.optim.AdamW([weight], fused=torch_is_at_least("2.4"))
     optimizer.step()
     model = Buffers(weight=weight.data)
     layers = Buffers(**{f"b{n}": row.clone() for n, row in enumerate(weight.data.chunk(32))})
@@ -134,7 +136,8 @@ def test_nothing_lingers_even_without_the_garbage_collector(tmp_path, is_damaged
     finally:
         gc.enable()
     assert failed == is_damaged
-    assert [kind for key, kind in after.items() if key not in before] == []
+    # An optimizer's starting settings are a few numbers, which live as long as it does.
+    assert {kind for key, kind in after.items() if key not in before} <= {Start}
     assert open_files(tmp_path) == [] and threading.active_count() == threads
 
 

@@ -125,12 +125,14 @@ def test_importing_is_light_and_patches_nothing():
     run_python(
         "-c",
         """if True:
-        import sys, lowmem_ckpt
+        import contextlib, sys, lowmem_ckpt
         from lowmem_ckpt.store import checkpoint, health, publishing, retention
         assert not {"torch", "speechbrain"} & set(sys.modules)
         import speechbrain.utils.checkpoints as plain
         # These register hooks of their own.
-        import speechbrain.nnet.adapters, speechbrain.processing.features
+        with contextlib.suppress(ImportError):
+            import speechbrain.nnet.adapters
+        import speechbrain.processing.features
         import speechbrain.utils.epoch_loop
         def state():
             return dict(vars(plain)), dict(plain.DEFAULT_LOAD_HOOKS), dict(vars(plain.Checkpointer))

@@ -1,6 +1,7 @@
 """Fails when a private interface of torch that we use changes."""
 
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,14 +9,18 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from lowmem_ckpt import torch_private
+from lowmem_ckpt import torch_private, torch_versions
+from lowmem_ckpt.formats import trust
 from lowmem_ckpt.formats.torch_reader import _BUILDERS
 from tests.torch_versions import add_load_pre_hook
 
 
 def test_default_safe_globals():
-    trusted = torch_private.default_safe_globals()
-    assert {name for name in _BUILDERS if "numpy" not in name} <= trusted.keys()
+    trusted = trust.default_globals()
+    unknown = {name for name in _BUILDERS if "numpy" not in name} - trusted.keys()
+    assert unknown <= {"builtins.getattr", *(n for n in unknown if n.startswith("torch._utils."))}
+    assert not any(hasattr(torch._utils, name.removeprefix("torch._utils.")) for name in unknown)
+    assert len(torch_private.annealing_functions()) == 4
     assert trusted["torch.BFloat16Storage"].dtype == torch.bfloat16
     assert "builtins.eval" not in trusted
 
@@ -30,9 +35,39 @@ def test_unwrap_storage():
     tensor = torch.ones(2)
     for view in (tensor, tensor[1:]):
         memory, kind, dtype = torch_private.unwrap_storage(view.__reduce_ex__(2)[1][0])
-        assert memory is tensor.untyped_storage()
+        assert torch_private.storage_id(memory) == torch_private.storage_id(
+            tensor.untyped_storage()
+        )
         assert (kind, dtype) == (torch.FloatStorage, torch.float32)
     assert torch_private.storage_classes()[dtype] is kind
+
+
+def test_a_weak_reference_follows_the_memory():
+    view = torch.arange(4.0)[2:]
+    reference = torch_private.weak_storage(view.untyped_storage())
+    assert reference().data_ptr() == view.untyped_storage().data_ptr()
+    del view
+    assert reference() is None
+
+
+def test_swapping_tensors():
+    first, second = nn.Parameter(torch.ones(2, device="meta")), torch.arange(3)
+    first.note = "first"
+    torch_versions.swap_tensors(first, second)
+    assert (type(first), first.tolist(), vars(first)) == (torch.Tensor, [0, 1, 2], {})
+    assert (type(second), second.is_meta, second.note) == (nn.Parameter, True, "first")
+    assert first.add_(1) is first and first[1:]._base is first
+    kept = weakref.ref(first)
+    with pytest.raises(RuntimeError, match="weak"):
+        torch_versions.swap_tensors(first, second)
+    del first
+    assert kept() is None
+
+
+def test_location_restorer():
+    memory = torch.ones(1).untyped_storage()
+    assert torch_private.location_restorer(None)(memory, "cpu") is memory
+    assert torch_private.location_restorer("cpu")(memory, "cuda:3") is memory
 
 
 def test_validation_of_sparse_tensors():
@@ -94,7 +129,7 @@ def test_stock_loading():
 
 def test_load_hooks():
     module = nn.BatchNorm1d(1)
-    optimizer = torch.optim.SGD(module.parameters())
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
 
     def found():
         return (
@@ -166,7 +201,7 @@ def test_one_thread_computes_alone_and_the_others_keep_their_teams():
 
 
 def test_a_post_hook_is_dropped_without_its_handle():
-    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.1)
     dropped, kept = [], []
     hook = dropped.append
     optimizer.register_load_state_dict_post_hook(hook)
@@ -197,7 +232,7 @@ def test_the_default_cast_of_optimizers_is_told_from_others():
                 assert "dtype" in kwargs
             return func(*args, **(kwargs or {}))
 
-    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1)
     state_dict = {**optimizer.state_dict(), "state": {0: {"momentum_buffer": torch.ones(1)}}}
     with Spy():
         optimizer.load_state_dict(state_dict)

@@ -1,10 +1,11 @@
-"""Lets one test run on every supported torch."""
+"""Lets one test run on every supported torch and SpeechBrain."""
 
 import contextlib
 from unittest import mock
 
 import pytest
 import torch
+from speechbrain.utils import checkpoints
 
 import lowmem_ckpt
 from lowmem_ckpt.formats import trust
@@ -18,11 +19,9 @@ def needs_torch(version, what):
 
 
 needs_shards = needs_torch("2.6", "FSDP2")
-
-
-def dtypes(names):
-    """Those that this torch has."""
-    return [getattr(torch, name) for name in names.split() if hasattr(torch, name)]
+needs_renaming = pytest.mark.skipif(
+    not hasattr(checkpoints, "KEYS_MAPPING"), reason="this SpeechBrain renames no keys"
+)
 
 
 def add_load_pre_hook(module, hook):

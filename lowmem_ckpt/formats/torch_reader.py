@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from lowmem_ckpt import torch_private
-from lowmem_ckpt.errors import DamagedCheckpointError, UnsafeCheckpointError
+from lowmem_ckpt.errors import DamagedCheckpointError, UnsafeCheckpointError, UnusableError
 from lowmem_ckpt.formats import limits, pickle_machine, zip_reader
 from lowmem_ckpt.formats.kinds import TORCH_INDEX, Kind, kind_of
 from lowmem_ckpt.formats.limits import MAX_DIMENSIONS, MAX_INT64
@@ -32,6 +32,7 @@ GETATTR_NAME = "builtins.getattr"
 DTYPE_NAME = "numpy.dtype"
 SCALAR_NAMES = ("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")
 
+_DTYPE = re.compile(r"torch\.(u?int|b?float|b?complex|bits)\d\w{0,20}")
 _NUMERIC = re.compile(r"[biufc]\d\d?")
 
 # Protocol 2, torch's default, writes the names of Python 2.
@@ -72,6 +73,8 @@ class TorchVocabulary:
         path = f"{_OLD_MODULES.get(module, module)}.{name}"
         path = _OLD_NAMES.get(path, path)
         if path not in self._trusted:
+            if _DTYPE.fullmatch(path):
+                raise UnusableError(f"it holds {path}, which torch {torch.__version__} lacks")
             raise untrusted(path)
         self._builders[id(self._trusted[path])] = _BUILDERS.get(path)
         return self._trusted[path]
@@ -246,6 +249,15 @@ def _getattr(*_: Any) -> None:
     raise untrusted(GETATTR_NAME)
 
 
+def _newer(name: str) -> Callable[..., None]:
+    """The builders need no more than this name, unless the tensor is unusual in another way too."""
+
+    def refuse(*_: Any) -> None:
+        raise UnusableError(f"it needs {name}, which torch {torch.__version__} lacks")
+
+    return refuse
+
+
 def _as_owner(path: str) -> type:
     """A class that can be named, as the owner of a trusted function, and not be made."""
 
@@ -256,8 +268,9 @@ def _as_owner(path: str) -> type:
     return type(name, (), {"__module__": module, "__new__": refuse})
 
 
-# Each is good for one harmless use. A user who allows the real one overrides it.
+# Each is good for one harmless use. The real one overrides it, where that is trusted.
 _STAND_INS = {
+    **{name: _newer(name) for name in _BUILDERS if name.startswith("torch.")},
     GETATTR_NAME: _getattr,
     **{path: _as_owner(path) for path in torch_private.ANNEALERS},
     DTYPE_NAME: _numpy_dtype,

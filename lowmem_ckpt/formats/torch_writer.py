@@ -17,6 +17,7 @@ import torch
 from zlib_ng import zlib_ng
 
 from lowmem_ckpt import torch_private
+from lowmem_ckpt.errors import UnwritableError
 from lowmem_ckpt.formats import zip_reader
 from lowmem_ckpt.formats.drafts import Draft, IsInFront, Written
 from lowmem_ckpt.formats.trust import default_globals
@@ -341,7 +342,8 @@ class _Pickler(pickle.Pickler):
         if kind := self._kinds.get(tensor.dtype):
             return self._rebuild, (_Storage(tensor, kind, tensor.dtype), *layout)
         storage = _Storage(tensor, torch.UntypedStorage, torch.uint8)
-        rebuild_as = default_globals()["torch._utils._rebuild_tensor_v3"]
+        if not (rebuild_as := default_globals().get("torch._utils._rebuild_tensor_v3")):
+            raise UnwritableError(f"torch {torch.__version__} has no way to save {tensor.dtype}")
         return rebuild_as, (storage, *layout, tensor.dtype)
 
     def persistent_id(self, obj: Any) -> Any:

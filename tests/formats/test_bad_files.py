@@ -31,6 +31,7 @@ from tests.support import (
     snapshot,
     trained,
 )
+from tests.torch_versions import needs_torch, trusting
 
 
 @pytest.mark.parametrize(
@@ -187,9 +188,26 @@ def test_a_trusted_class_can_be_allowed(tmp_path):
     save(tmp_path, model=saved)
     with pytest.raises(UnsafeCheckpointError, match=r"add_safe_globals\(\[.*Statistics\]\)"):
         load(tmp_path, model=model)
+    with trusting(Statistics):
+        load(tmp_path, model=model)
+    assert_same(vars(model.value), vars(saved.value))
+
+
+@needs_torch("2.5", "torch.serialization.safe_globals")
+def test_what_torch_has_been_told_to_trust_counts_too(tmp_path):
+    saved, model = Holder(), Holder()
+    saved.value = Statistics(torch.randn(3))
+    save(tmp_path, model=saved)
     with torch.serialization.safe_globals([Statistics]):
         load(tmp_path, model=model)
     assert_same(vars(model.value), vars(saved.value))
+
+
+def test_a_dtype_that_this_torch_lacks(tmp_path):
+    path = save(tmp_path, model=mlp()).paramfiles["model"]
+    replace_record(path, ".pkl", b"(ctorch._utils\n_rebuild_tensor_v3\nctorch\nuint128\nt.")
+    with pytest.raises(CheckpointError, match=r"holds torch\.uint128, which torch .* lacks"):
+        load(tmp_path, model=mlp())
 
 
 def doubling(levels):

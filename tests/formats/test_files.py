@@ -31,6 +31,8 @@ def resave(path, **options):
 
 
 def without_checksums(path):
+    if not hasattr(torch.serialization, "set_crc32_options"):
+        pytest.skip("this torch cannot save without checksums")
     torch.serialization.set_crc32_options(False)
     try:
         resave(path)
@@ -164,7 +166,7 @@ def test_a_record_over_4_gib(tmp_path, write):
     path = write(tmp_path, model=saved).paramfiles["model"]
     try:
         if write is save_own:
-            assert_same(torch.load(path, weights_only=True, mmap=True), saved.state_dict())
+            assert_same(torch.load(str(path), weights_only=True, mmap=True), saved.state_dict())
             with zipfile.ZipFile(path) as archive:
                 assert archive.testzip() is None
         model = Buffers(**{name: torch.zeros_like(view) for name, view in saved.named_buffers()})

@@ -26,6 +26,7 @@ from lowmem_ckpt import (
     average_checkpoints,
 )
 from lowmem_ckpt.formats.safetensors_file import TORCH_DTYPES
+from lowmem_ckpt.supported import torch_is_at_least
 from tests.support import (
     Buffers,
     assert_same,
@@ -187,7 +188,7 @@ OPTIMIZERS = {
     "groups": in_groups,
     "SGD": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9),
     "tensor as rate": lambda parameters: torch.optim.Adam(parameters, torch.tensor(0.1)),
-    "Adafactor": torch.optim.Adafactor,
+    **({"Adafactor": torch.optim.Adafactor} if torch_is_at_least("2.5") else {}),
     "LBFGS": lambda parameters: torch.optim.LBFGS(parameters, max_iter=3),
 }
 

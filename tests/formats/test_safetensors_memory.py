@@ -13,12 +13,15 @@ from safetensors.torch import load_file
 
 from lowmem_ckpt import Checkpointer
 from lowmem_ckpt.cli.main import main
+from lowmem_ckpt.supported import torch_is_at_least
 from tests.support import MIB, Buffers, load, run_python
 from tests.test_memory import extra_memory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 SIZE = 96 * MIB
+# Later releases find out for themselves.
+ALONE = {} if torch_is_at_least("2.3") else {"no_dist": True}
 
 
 def measure_all():
@@ -28,7 +31,8 @@ def measure_all():
     weight = torch.ones(4096, SIZE // 4 // 4096)
     model, transposed = Buffers(weight=weight), Buffers(weight=weight.view(-1, 4096).t())
     torch.save(transposed.state_dict(), "transposed.pt")
-    dcp.save(model.state_dict(), checkpoint_id="sharded.ckpt", no_dist=True)
+    save_shards = getattr(dcp, "save", dcp.save_state_dict)
+    save_shards(model.state_dict(), storage_writer=dcp.FileSystemWriter("sharded.ckpt"), **ALONE)
     checkpointer = Checkpointer("save", {"model": transposed}, format="safetensors")
 
     def export(arguments):

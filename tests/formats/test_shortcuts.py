@@ -15,15 +15,27 @@ from collections import Counter, OrderedDict
 import pytest
 import torch
 
-from lowmem_ckpt import CheckpointError, DamagedCheckpointError, storage, torch_recovery
+from lowmem_ckpt import (
+    CheckpointError,
+    DamagedCheckpointError,
+    storage,
+    torch_recovery,
+)
 from lowmem_ckpt.cli.main import main
-from lowmem_ckpt.formats import pickle_machine, tensor_file, torch_writer, writing, zip_reader
+from lowmem_ckpt.formats import (
+    pickle_machine,
+    tensor_file,
+    torch_writer,
+    writing,
+    zip_reader,
+)
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.torch_reader import TorchVocabulary
 from lowmem_ckpt.formats.zip_reader import Directory
 from lowmem_ckpt.streaming.options import StreamOptions
 from lowmem_ckpt.streaming.stored import Record
 from tests.formats.test_bad_files import mutate
+from tests.formats.test_files import without_checksums
 from tests.support import (
     Buffers,
     assert_same,
@@ -256,11 +268,9 @@ def test_the_directory_is_read_as_zipfile_reads_it(tmp_path, monkeypatch):
 @pytest.mark.parametrize("unchecked", ["verify=False", "no checksums", "the verify command"])
 def test_every_header_is_read_where_no_checksum_stands_in(tmp_path, capsys, unchecked):
     model = Buffers(**{f"b{n}": torch.randn(2) for n in range(100)})
-    torch.serialization.set_crc32_options(unchecked != "no checksums")
-    try:
-        path = save_state(tmp_path, model.state_dict()).paramfiles["model"]
-    finally:
-        torch.serialization.set_crc32_options(True)
+    path = save_state(tmp_path, model.state_dict()).paramfiles["model"]
+    if unchecked == "no checksums":
+        without_checksums(path)
     flip_bit(path, path.read_bytes().index(b"/data/50"))
     if unchecked == "the verify command":
         assert main(["verify", str(tmp_path)]) != 0

@@ -15,7 +15,9 @@ import torch
 from speechbrain.nnet.schedulers import NewBobScheduler
 
 import lowmem_ckpt
+from lowmem_ckpt.formats import trust
 from lowmem_ckpt.streaming import writer
+from lowmem_ckpt.supported import torch_is_at_least
 from tests.formats.test_files import Holder
 from tests.state.test_modules import MODULES
 from tests.streaming.test_reading import failing, mixed
@@ -30,6 +32,7 @@ from tests.support import (
     save_own,
     trained,
 )
+from tests.torch_versions import needs_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -50,7 +53,7 @@ def test_torch_zipfile_and_speechbrain_read_it(tmp_path, kind):
     expected = torch.load(save(tmp_path / "plain", model=saved).paramfiles["model"])
     path = save_own(tmp_path, model=saved).paramfiles["model"]
     for mmap in (False, True):
-        state = torch.load(path, weights_only=True, mmap=mmap)
+        state = torch.load(str(path), weights_only=torch_is_at_least("2.6"), mmap=mmap)
         assert_same(state, expected)
         assert vars(state) == vars(expected)
     assert sharing(torch.load(path)) == sharing(expected)
@@ -82,6 +85,7 @@ def test_descriptors_agree_with_the_directory(tmp_path):
             assert start % 64 == 0
 
 
+@needs_torch("2.3", "uint16")
 def test_dtypes_without_a_storage_class_and_views_as_another_dtype(tmp_path):
     data = torch.randint(64, (16,), dtype=torch.uint8)
     kinds = (torch.uint8, torch.uint16, torch.float8_e4m3fn, torch.float32, torch.complex64)
@@ -181,11 +185,11 @@ def test_a_numpy_learning_rate(tmp_path, write, rate):
     saved, live = with_learning_rate(rate), with_learning_rate(0.5)
     write(tmp_path, **saved)
     assert type(saved["optimizer"].param_groups[0]["lr"]) is type(rate)
-    allowed = set(torch.serialization.get_safe_globals())
+    allowed = set(trust.trusted_globals())
     load(tmp_path, **live)
     assert live["optimizer"].param_groups[0]["lr"] == rate
     assert live["torch"].base_lrs == [rate] == [live["speechbrain"].hyperparam_value]
-    assert set(torch.serialization.get_safe_globals()) == allowed
+    assert set(trust.trusted_globals()) == allowed
     if write is save_own:
         load_plainly(tmp_path, optimizer=live["optimizer"], torch=live["torch"])
 

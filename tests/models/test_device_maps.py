@@ -4,7 +4,7 @@ import pytest
 import torch
 from accelerate import cpu_offload
 
-from lowmem_ckpt import load_model
+from lowmem_ckpt import load_model, torch_versions
 from tests.support import assert_same, mlp, run_python
 
 
@@ -21,7 +21,7 @@ def test_auto_without_budgets_takes_what_the_machine_has(tmp_path):
     source, model = mlp(), mlp().to("meta")
     load_model(model, saved(source, tmp_path), device_map="auto")
     assert_same(model.state_dict(), source.state_dict())
-    assert all(places(model)) == torch.accelerator.is_available()
+    assert all(places(model)) == bool(torch_versions.accelerator())
 
 
 def test_an_offloaded_model_is_refused(tmp_path):

@@ -4,7 +4,6 @@ from collections import Counter
 
 import pytest
 import torch
-import transformers
 from accelerate import init_empty_weights
 from safetensors.torch import load_file, save_file
 
@@ -13,6 +12,8 @@ from tests.models.test_placement import device_of
 from tests.support import MIB, assert_same
 
 IDS = torch.tensor([[3, 1, 4, 1]])
+transformers = pytest.importorskip("transformers")
+
 SIZES = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 16}
 
 

@@ -7,14 +7,17 @@ import pytest
 import torch
 from accelerate import init_empty_weights
 from safetensors.torch import save_file
-from speechbrain.utils.checkpoints import KEYS_MAPPING
+from speechbrain.utils import checkpoints
 from torch import nn
 
 from lowmem_ckpt import CheckpointMismatchError, DamagedCheckpointError, load_model
 from tests.crashes.processes import exit_code, running
 from tests.support import MIB, Buffers, assert_same, flip_bit, mlp, record_start, snapshot
 from tests.test_memory import extra_memory, open_files
-from tests.torch_versions import add_load_pre_hook
+from tests.torch_versions import (
+    add_load_pre_hook,
+    needs_renaming,
+)
 
 
 @pytest.fixture(params=["torch", "safetensors"])
@@ -231,12 +234,13 @@ def test_either_weight_norm_loads_into_either(write, saved_with, built_with):
     assert torch.equal(model(torch.ones(3)), source(torch.ones(3)))
 
 
+@needs_renaming
 def test_wrappers_and_speechbrains_old_names(write):
     def build(names):
         return nn.Sequential(nn.ModuleDict({name[1:]: nn.Linear(2, 2) for name in names}))
 
-    source = nn.ModuleDict({"module": build(KEYS_MAPPING)})
-    model = build(KEYS_MAPPING.values()).to("meta")
+    source = nn.ModuleDict({"module": build(checkpoints.KEYS_MAPPING)})
+    model = build(checkpoints.KEYS_MAPPING.values()).to("meta")
     load_model(model, write(source))
     assert_same(list(model.state_dict().values()), list(source.state_dict().values()))
 

@@ -6,7 +6,6 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
-from speechbrain.nnet.adapters import AdaptedModel, LoRA
 from speechbrain.processing.features import InputNormalization
 from torch import nn
 
@@ -206,7 +205,10 @@ def test_a_childs_file_is_never_passed_over_in_silence(tmp_path):
 @pytest.mark.parametrize("name", ["model", "adapted"])
 def test_an_adapted_model_gets_its_buffers_too(tmp_path, name, format):
     base = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
-    source, model = (AdaptedModel(copy.deepcopy(base), LoRA, all_linear=True) for _ in range(2))
+    adapters = pytest.importorskip("speechbrain.nnet.adapters")
+    source, model = (
+        adapters.AdaptedModel(copy.deepcopy(base), adapters.LoRA, all_linear=True) for _ in range(2)
+    )
     source(torch.randn(5, 4))
     checkpointer = Checkpointer(tmp_path, {name: source}, format=format, frozen="skip")
     assert_loads(checkpointer.save_checkpoint().path, source, model)

@@ -7,6 +7,7 @@ from lowmem_ckpt import Checkpointer, DamagedCheckpointError, load_model
 from tests.sharded.models import Net, build, full, shard
 from tests.sharded.ranks import on_ranks
 from tests.support import assert_same
+from tests.torch_versions import needs_shards
 
 
 def empty():
@@ -23,6 +24,7 @@ def save_and_load_shards(root):
     return full(state["model"])
 
 
+@needs_shards
 def test_a_sharded_checkpoint_loads_on_its_ranks_and_in_one_process(tmp_path):
     expected, _ = on_ranks(2, save_and_load_shards, tmp_path)
     folder = tmp_path / "CKPT+a"

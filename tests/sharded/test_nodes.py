@@ -11,7 +11,7 @@ import torch.distributed as dist
 from speechbrain.utils.distributed import if_main_process
 from speechbrain.utils.epoch_loop import EpochCounter
 
-from lowmem_ckpt import Brain, Checkpointer, CheckpointError
+from lowmem_ckpt import Brain, Checkpointer, CheckpointError, torch_versions
 from tests.crashes.processes import die
 from tests.sharded.agents import own_disk
 from tests.sharded.models import build, full, train
@@ -118,7 +118,7 @@ CHECKS = [
     a_node_that_is_new_or_behind_catches_up,
     a_shared_disk_is_written_once,
     a_full_disk_on_one_node_fails_all,
-    what_needs_a_shared_disk_is_refused,
+    *([what_needs_a_shared_disk_is_refused] if torch_versions.HAS_SHARDS else []),
     frozen_files_are_linked_on_each_disk,
 ]
 

@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from omegaconf import OmegaConf
-from pytorch_optimizer import Lookahead
 from torch import optim
 
 from lowmem_ckpt import Checkpointer, DamagedCheckpointError
@@ -20,6 +18,7 @@ from tests.support import (
     train,
     trained,
 )
+from tests.torch_versions import trusting
 
 pytestmark = pytest.mark.filterwarnings("ignore:SpeechBrain's own averaging")
 
@@ -30,19 +29,24 @@ SAMPLE = [
 ]
 
 
+def optimizers(library):
+    pytest.importorskip(library)
+    return sweep.optimizers(library)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("library", "name"), SAMPLE)
 def test_training_goes_on_bit_for_bit(tmp_path, library, name, dtype):
-    assert sweep.compare(sweep.optimizers(library)[name], tmp_path, dtype) == [sweep.EXACT] * 2
+    assert sweep.compare(optimizers(library)[name], tmp_path, dtype) == [sweep.EXACT] * 2
 
 
 def test_strides_survive_a_format_without_them(tmp_path):
-    soap = sweep.optimizers("pytorch_optimizer")["SOAP"]
+    soap = optimizers("pytorch_optimizer")["SOAP"]
     assert sweep.compare(soap, tmp_path, torch.float32, format="safetensors") == [sweep.EXACT] * 2
 
 
 def test_a_wrapper_without_groups_loads_as_in_speechbrain(tmp_path):
-    wrapper = sweep.optimizers("pytorch_optimizer")["SafeFP16Optimizer"]
+    wrapper = optimizers("pytorch_optimizer")["SafeFP16Optimizer"]
     assert set(sweep.compare(wrapper, tmp_path, torch.float32)) <= {sweep.EXACT, sweep.SAME}
 
 
@@ -119,7 +123,7 @@ def test_a_loader_has_the_last_word_on_dtypes(tmp_path, saver, steps):
 
 def test_live_state_inside_a_wrapper_is_overwritten_in_place(tmp_path):
     def wrapped(parameters):
-        return Lookahead(optim.AdamW(parameters))
+        return pytest.importorskip("pytorch_optimizer").Lookahead(optim.AdamW(parameters))
 
     (_, saved), (_, optimizer) = trained(wrapped), trained(wrapped, seed=1)
     save_own(tmp_path, optimizer=saved)
@@ -132,7 +136,9 @@ def test_live_state_inside_a_wrapper_is_overwritten_in_place(tmp_path):
 
 @pytest.mark.parametrize("saver", [save, save_own])
 def test_betas_from_omegaconf(tmp_path, saver):
-    config = OmegaConf.create({"decay": 0.8, "adam": {"betas": ["${decay}", 0.95]}})
+    config = pytest.importorskip("omegaconf").OmegaConf.create(
+        {"decay": 0.8, "adam": {"betas": ["${decay}", 0.95]}}
+    )
     (saved_model, saved), (model, optimizer) = trained(), trained(seed=1)
     saved.param_groups[0]["betas"] = config.adam.betas
     path = saver(tmp_path, model=saved_model, optimizer=saved).paramfiles["optimizer"]
@@ -157,7 +163,7 @@ def test_many_objects_that_refer_to_their_list(tmp_path):
     family = saved.param_groups[0]["family"] = []
     family += [Member(family) for _ in range(200)]
     save(tmp_path, optimizer=saved)
-    with torch.serialization.safe_globals([Member]):
+    with trusting(Member):
         load(tmp_path, optimizer=optimizer)
     loaded = optimizer.param_groups[0]["family"]
     assert [member.family is loaded for member in loaded] == [True] * 200

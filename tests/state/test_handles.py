@@ -18,7 +18,7 @@ from tests.support import (
     save,
     snapshot,
 )
-from tests.torch_versions import add_load_pre_hook
+from tests.torch_versions import add_load_pre_hook, needs_torch
 
 
 def keep_value(module, state):
@@ -197,6 +197,7 @@ def test_mismatch_that_only_a_hook_reveals_says_what_has_changed(tmp_path):
     assert_same((model.state_dict(), last.state_dict()), before)
 
 
+@needs_torch("2.3", "Swapping of parameters")
 def test_damage_inside_copy_is_not_reduced_to_text(tmp_path):
     # With swapping on, tensors are read inside the `try` of load_state_dict.
     path = save(tmp_path, model=mlp()).paramfiles["model"]

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 from lowmem_ckpt import CheckpointMismatchError
+from lowmem_ckpt.supported import torch_is_at_least
 from tests.support import (
     Buffers,
     assert_same,
@@ -19,7 +20,11 @@ from tests.support import (
     save_state,
     snapshot,
 )
-from tests.torch_versions import add_load_pre_hook
+from tests.torch_versions import (
+    add_load_pre_hook,
+    needs_renaming,
+    needs_torch,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -161,8 +166,8 @@ def test_a_missing_key_is_found_before_anything_changes(tmp_path, kind):
 
 
 def test_wav2vec2_wrapper(tmp_path):
-    import transformers
-    from speechbrain.integrations.huggingface.wav2vec2 import Wav2Vec2
+    transformers = pytest.importorskip("transformers")
+    Wav2Vec2 = pytest.importorskip("speechbrain.integrations.huggingface.wav2vec2").Wav2Vec2
 
     config = transformers.Wav2Vec2Config(
         hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16,
@@ -207,7 +212,8 @@ def test_every_dtype_that_torch_can_restore(tmp_path, buffer_size):
         assert torch.equal(model.whole.view(torch.uint8), saved.whole.view(torch.uint8)), dtype
         assert torch.equal(model.part.view(torch.uint8), saved.part.view(torch.uint8)), dtype
         restored.append(dtype)
-    assert {torch.bool, torch.uint16, torch.float8_e4m3fn, torch.complex128} <= set(restored)
+    newer = {torch.uint16, torch.float8_e4m3fn} if torch_is_at_least("2.6") else set()
+    assert {torch.bool, torch.complex128, *newer} <= set(restored)
 
 
 @pytest.mark.parametrize("live", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
@@ -267,6 +273,7 @@ def test_batch_norm_from_before_it_counted_batches(tmp_path):
     assert torch.equal(model.running_mean, state["running_mean"])
 
 
+@needs_renaming
 def test_speechbrain_renames_old_keys(tmp_path):
     saved, model = conformer(), conformer()
     state = {k.replace("multihead_attn", "mutihead_attn"): v for k, v in saved.state_dict().items()}
@@ -297,7 +304,8 @@ def test_storages_stay_resizable(tmp_path):
     model = mlp()
     save(tmp_path, model=model)
     load(tmp_path, model=model)
-    assert all(parameter.untyped_storage().resizable() for parameter in model.parameters())
+    for parameter in model.parameters():
+        assert parameter.untyped_storage().resize_(1000).nbytes() == 1000
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -310,6 +318,7 @@ def test_in_inference_mode(tmp_path, dtype):
     assert_same(model.state_dict(), saved.to(dtype).state_dict())
 
 
+@needs_torch("2.3", "Swapping of parameters")
 def test_with_swapping_of_parameters_turned_on(tmp_path):
     saved, model = mlp(), mlp()
     save(tmp_path, model=saved)
@@ -386,7 +395,7 @@ def test_mismatch_names_file_key_and_remedy(tmp_path, state, problem):
     with pytest.raises(CheckpointMismatchError, match=problem) as raised:
         load(tmp_path, model=model)
     assert str(path) in str(raised.value)
-    assert "only=" in str(raised.value) and "Nothing was changed" in str(raised.value)
+    assert "Build it as" in str(raised.value) and "Nothing was changed" in str(raised.value)
     assert not model.a.any()
 
 

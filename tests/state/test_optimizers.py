@@ -19,6 +19,11 @@ from tests.support import (
     train,
     trained,
 )
+from tests.torch_versions import needs_torch
+
+needs_fused = needs_torch("2.4", "Fused steps on the CPU")
+# Before torch 2.3 it has no default rate.
+SGD = functools.partial(optim.SGD, lr=0.001)
 
 OPTIONS = {
     "Adam": [{"amsgrad": True}],
@@ -35,7 +40,8 @@ def every_optimizer():
             accepted = inspect.signature(kind).parameters
             flags = [{flag: True} for flag in ("fused", "foreach") if flag in accepted]
             for options in [{}, *flags, *OPTIONS.get(name, [])]:
-                yield pytest.param(kind, options, id="-".join([name, *options]))
+                marks = [needs_fused] if "fused" in options else []
+                yield pytest.param(kind, options, id="-".join([name, *options]), marks=marks)
 
 
 class SparseModel(nn.Embedding):
@@ -48,7 +54,7 @@ def make(kind, options, dtype=torch.float32):
     parameters = [p for p in model.parameters() if p.dim() == 2 or kind.__name__ != "Muon"]
     if kind is optim.LBFGS:
         options = {"max_iter": 3, "lr": 0.1, **options}
-    return model, kind(parameters, **copy.deepcopy(options))
+    return model, (SGD if kind is optim.SGD else kind)(parameters, **copy.deepcopy(options))
 
 
 def state_tensors(optimizer):
@@ -245,6 +251,7 @@ def test_live_state_that_aliases_something_is_not_overwritten(tmp_path):
     assert_same(model.state_dict(), before)
 
 
+@needs_fused
 def test_fresh_state_is_laid_out_like_its_parameter(tmp_path):
     weight = nn.Parameter(torch.randn(2, 3, 4, 5))
     weight.grad = torch.randn_like(weight)
@@ -261,7 +268,7 @@ def test_fresh_state_is_laid_out_like_its_parameter(tmp_path):
 def test_sparse_momentum(tmp_path):
     def sparse_sgd():
         model = SparseModel(5, 3, sparse=True)
-        return model, optim.SGD(model.parameters(), momentum=0.9)
+        return model, SGD(model.parameters(), momentum=0.9)
 
     (saved_model, saved), (_, optimizer) = sparse_sgd(), sparse_sgd()
     train(saved_model, saved)
@@ -284,7 +291,7 @@ def test_optimizer_of_a_lazy_module(tmp_path):
 
 @pytest.mark.parametrize("old_state", [{}, {0: {"momentum_buffer": None}}])
 def test_sgd_without_momentum_loads_into_adam(tmp_path, old_state):
-    _, saved = trained(optim.SGD)
+    _, saved = trained(SGD)
     path = save(tmp_path, optimizer=saved).paramfiles["optimizer"]
     torch.save({**saved.state_dict(), "state": old_state}, path)
     _, optimizer = trained(optim.Adam)
@@ -336,9 +343,14 @@ def named(*names):
     ("make_saved", "make_live", "problem"),
     [
         (two_groups, optim.AdamW, r"\[1, 3\] parameters in the file and \[4\]"),
-        (functools.partial(optim.SGD, momentum=0.9), optim.Adam, "step is needed by Adam"),
+        (functools.partial(SGD, momentum=0.9), optim.Adam, "step is needed by Adam"),
         (optim.Adam, optim.RMSprop, "square_avg is needed by RMSprop"),
-        (named(*"abcd"), named(*"abdc"), "c in the file and d in the optimizer"),
+        pytest.param(
+            named(*"abcd"),
+            named(*"abdc"),
+            "c in the file and d in the optimizer",
+            marks=needs_torch("2.6", "Named parameters"),
+        ),
     ],
 )
 def test_other_groups_or_names_are_refused(tmp_path, make_saved, make_live, problem):

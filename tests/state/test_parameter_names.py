@@ -2,7 +2,6 @@ import functools
 
 import pytest
 import torch
-from pytorch_optimizer import Lookahead
 from torch import nn, optim
 
 from lowmem_ckpt import Checkpointer, CheckpointMismatchError, DamagedCheckpointError
@@ -41,7 +40,7 @@ def by_parameter(model, optimizer):
 
 
 def lookahead(parameters):
-    return Lookahead(optim.AdamW(parameters), k=3)
+    return pytest.importorskip("pytorch_optimizer").Lookahead(optim.AdamW(parameters), k=3)
 
 
 def halves(parameters):

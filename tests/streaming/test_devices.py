@@ -46,6 +46,9 @@ def creates_a_models_weights_once(folder, simulated):
     "check", [loads_with_casts_and_layouts, saves_in_each_way, creates_a_models_weights_once]
 )
 def test_another_accelerator(tmp_path, check):
+    if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("this torch cannot make a device in Python")
+
     def in_a_fork():
         from tests import simulated_device
 

@@ -50,11 +50,11 @@ def test_a_record_is_checked_across_its_pieces(tmp_path):
 
 def test_the_earliest_damage_is_named(tmp_path):
     def model(dtype):
-        return Buffers(**{f"t{n}": torch.randn(1000).to(dtype) for n in range(12)})
+        return Buffers(**{f"t{n}": torch.randn(1000).to(dtype) for n in range(10)})
 
     checkpoint = save(tmp_path, model=model(torch.float32))
     path = checkpoint.paramfiles["model"]
-    for number in range(3, 12):
+    for number in range(3, 10):
         flip_bit(path, record_start(path, f"data/{number}"))
     for _ in range(10):
         with pytest.raises(DamagedCheckpointError, match="'t3'"):
