@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from speechbrain import core
+from speechbrain.utils.epoch_loop import EpochCounterWithStopper
 
 from lowmem_ckpt.brain import record as records
 from lowmem_ckpt.brain.kept_rates import KeepingBaseline
 from lowmem_ckpt.brain.outputs import WithoutOutputs, frees_outputs
 from lowmem_ckpt.brain.record import Record
 from lowmem_ckpt.brain.run import Run
-from lowmem_ckpt.dropin import evaluation, ranks, settings
+from lowmem_ckpt.dropin import evaluation, explaining, ranks, settings
 from lowmem_ckpt.state.sharded import is_sharded
 
 _SPEECHBRAIN_FIT_BATCH = core.Brain.fit_batch
@@ -93,7 +94,7 @@ class Brain(core.Brain):
         self._lowmem_run, token = run, _running.set(run)
         try:
             with run.fitting():
-                super().fit(run.epochs(train_set, valid_set), *rest)
+                super().fit(_explained(run.epochs(train_set, valid_set), epoch_counter), *rest)
             self._lowmem_last_record = run.record()
         finally:
             self._lowmem_run = None
@@ -143,6 +144,16 @@ class Brain(core.Brain):
             return self._lowmem_run.after_batch(is_due)
         outer = _running.get()
         return is_due and not (outer and outer.saves_with(self.checkpointer))
+
+
+def _explained(epochs: Iterator[int], counter: Any) -> Iterator[int]:
+    """The checkpointer cannot say this, since early stopping is restored after its load."""
+    is_empty = True
+    for epoch in epochs:
+        is_empty = False
+        yield epoch
+    if is_empty and isinstance(counter, EpochCounterWithStopper) and counter.should_stop:
+        explaining.report_finished(f"early stopping ended this run after epoch {counter.current}.")
 
 
 def _record_of(brain: Any) -> Record | None:

@@ -13,10 +13,11 @@ from typing import Any, Literal
 from speechbrain.utils import checkpoints
 from speechbrain.utils.checkpoints import Checkpoint, ckpt_recency
 
-from lowmem_ckpt import background, cleanup, interrupts, storage
-from lowmem_ckpt.dropin import devices, distributed, explaining, meeting, ranks, versions
+from lowmem_ckpt import background, cleanup, interrupts
+from lowmem_ckpt.dropin import devices, explaining, meeting, ranks, versions
 from lowmem_ckpt.dropin.base_weights import BaseWeights
-from lowmem_ckpt.dropin.evaluation import Evaluation
+from lowmem_ckpt.dropin.deleting import Deletion
+from lowmem_ckpt.dropin.evaluation import Evaluation, may_steer_test
 from lowmem_ckpt.dropin.hooks import Recoverable
 from lowmem_ckpt.dropin.load import Loader
 from lowmem_ckpt.dropin.mirroring import Mirroring, refuse_url
@@ -37,7 +38,7 @@ from lowmem_ckpt.dropin.settings import Keeper, Settings
 from lowmem_ckpt.dropin.versions import if_main_process
 from lowmem_ckpt.errors import AnyPath, CheckpointError
 from lowmem_ckpt.formats.writing import FORMATS
-from lowmem_ckpt.store import clock, health, publishing, retention
+from lowmem_ckpt.store import clock, health, retention
 from lowmem_ckpt.store.checkpoint import StoredCheckpoint
 from lowmem_ckpt.store.damage import DamageLog
 from lowmem_ckpt.store.mirror.syncing import Mirror
@@ -56,24 +57,6 @@ _MIRROR_TOO = (
     " One that the mirror has would come back, so delete it from both places, with "
     "`delete_checkpoints` or `lowmem-ckpt prune`."
 )
-
-
-def _describe_deleted(paths: list[Path]) -> str | None:
-    gone = [str(path) for path in paths if not storage.exists(path, follow_links=False)]
-    return f"Deleted: {', '.join(gone)}." if gone else None
-
-
-def _delete(
-    paths: list[Path], verbosity: int, in_mirror: contextlib.AbstractContextManager[None]
-) -> None:
-    with in_mirror:
-        for path in paths:
-            publishing.delete(path)
-            logger.log(verbosity, "Deleted checkpoint in %s", path)
-
-
-def _identities(checkpoints: Iterable[Checkpoint]) -> set[Identity]:
-    return {Identity.of(checkpoint.path, checkpoint.meta) for checkpoint in checkpoints}
 
 
 class Checkpointer(checkpoints.Checkpointer):
@@ -357,36 +340,17 @@ class Checkpointer(checkpoints.Checkpointer):
             decision = retention.decide(rules, self._flaws.of, listed)
             if doomed := retention.spare_link_targets(decision.doomed):
                 health.record_torn(scanned)
-            paths = [checkpoint.path for checkpoint in doomed]
-            interrupts.report_if_interrupted(functools.partial(_describe_deleted, paths))
-            in_mirror: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-            if mirror and doomed:
-                kept = _identities(c for c in listed if c.path not in paths)
-                unlisted.update(_identities(doomed) - kept)
-                in_mirror = mirror.deleting(set(unlisted), kept)
-            # Keys and predicates have run now, on this thread. Only the deleting waits.
-            if save := self._unpublished():
-                save.supersedes.update(paths)
-                absolute = [path.absolute() for path in paths]
-                save.then(functools.partial(_delete, absolute, verbosity, in_mirror))
-            else:
-                deleted.extend((c.path.name, c.meta["unixtime"]) for c in doomed)
-                _delete(paths, verbosity, in_mirror)
+            deletion.carry_out(doomed, listed, self._unpublished())
 
-        deleted: list[tuple[str, float]] = []
-        unlisted: set[Identity] = set()
         mirror = self._mirror()
+        deletion = Deletion(mirror, verbosity)
         may_be_alone = versions.DELETES_ALONE and self._held_saves is None
         with versions.alone() if may_be_alone else contextlib.nullcontext():
             meeting.meet("delete_checkpoints")
             # Another rank may still be loading what is about to go.
             together(self._wait_unless_held)
             together(choose)
-            distributed.delete_copies(Path(self.checkpoints_dir), deleted)
-            if mirror:
-                # Until those have gone from the bucket, the other ranks must not list them either.
-                of_main = ranks.broadcast(unlisted | mirror.doomed())
-                mirror.doomed_elsewhere = set() if if_main_process() else of_main
+            deletion.tell_other_ranks(Path(self.checkpoints_dir))
 
     @guarded
     @cleanup.collector_paused()
@@ -511,7 +475,9 @@ class Checkpointer(checkpoints.Checkpointer):
             if self._resume:
                 self._resume.load(loader, checkpoint)
                 return
-            choice, keeper = self._evaluation.choice(self), Keeper(self._settings, loader)
+            if choice := self._evaluation.choice(self):
+                loader.names = [r.name for r in loader.recoverables if may_steer_test(r.obj)]
+            keeper = Keeper(self._settings, loader)
             with keeper.guarding():
                 load_named(loader, checkpoint, choice.reason_for(checkpoint) if choice else "")
             keeper.finish(checkpoint)

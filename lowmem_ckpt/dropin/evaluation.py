@@ -19,6 +19,7 @@ from lowmem_ckpt.dropin.paths import Scan, checkpoint_for, is_path
 from lowmem_ckpt.dropin.purpose import purpose_of
 from lowmem_ckpt.dropin.versions import if_main_process
 from lowmem_ckpt.errors import AnyPath, CheckpointError
+from lowmem_ckpt.state.optimizer_state import has_torchs_step
 from lowmem_ckpt.state.schedulers import is_scheduler
 from lowmem_ckpt.torch_versions import GradScaler
 
@@ -114,11 +115,20 @@ class Evaluation:
 def expecting_load(checkpointer: object) -> Iterator[None]:
     """Surrounds `evaluate`. A recipe's own `on_evaluate_start` may load nothing."""
     evaluation = getattr(checkpointer, "_evaluation", None)
-    choice = evaluation.choice(checkpointer) if evaluation and not _of_command else None
+    is_checked = isinstance(evaluation, Evaluation) and not _of_command
+    choice = evaluation.choice(checkpointer) if evaluation and is_checked else None
     uses = choice.uses if choice else 0
     yield
     if choice and choice.uses == uses:
         choice.warn_of_no_use()
+
+
+def may_steer_test(obj: object) -> bool:
+    """A chosen checkpoint may be of a run with another optimizer, which should not get in the way.
+
+    One that is not torch's may hold the weights to test, as those without a schedule do.
+    """
+    return not (isinstance(obj, torch.optim.Optimizer) and has_torchs_step(obj))
 
 
 def is_of_training(obj: object) -> bool:

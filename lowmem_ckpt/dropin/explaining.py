@@ -17,7 +17,7 @@ from lowmem_ckpt.dropin.versions import if_main_process
 from lowmem_ckpt.errors import printable
 from lowmem_ckpt.storage.urls import absolute
 from lowmem_ckpt.store.checkpoint import StoredCheckpoint
-from lowmem_ckpt.store.retention import Order
+from lowmem_ckpt.store.retention import Order, is_average
 from lowmem_ckpt.tools.choosing import why_none
 from lowmem_ckpt.tools.position import position_of
 
@@ -31,6 +31,8 @@ def announce(stored: StoredCheckpoint, reason: str) -> None:
     if not (logger.isEnabledFor(logging.INFO) and if_main_process()):
         return
     position, facts = position_of(stored), []
+    if is_average(stored):
+        facts.append("an average")
     if position.epoch is not None:
         is_whole = stored.meta.get("end-of-epoch", True)
         facts.append(f"epoch {position.epoch}{'' if is_whole else ' (unfinished)'}")
@@ -85,9 +87,12 @@ class Account:
         if purpose.evaluates or not (purpose.trains or self.order.by is ckpt_recency):
             return
         counters = [c for c in purpose.counters or objects if isinstance(c, EpochCounter)]
-        causes = list(map(_why_finished, counters))
-        if causes and all(causes) and if_main_process():
-            logger.warning("Nothing is left to train: %s", causes[0])
+        if counters and all(counter.current >= counter.limit for counter in counters):
+            report_finished(
+                f"the checkpoint has finished epoch {counters[0].current}, and the epoch counter's "
+                f"limit is {counters[0].limit}. To go on, raise that limit (number_of_epochs in "
+                "most recipes)."
+            )
 
     def of_none(self, root: Path, scanned: Sequence[StoredCheckpoint]) -> None:
         if not if_main_process():
@@ -120,16 +125,11 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
     return f' Did you mean "{by_lower[close[0]]}"?' if close else ""
 
 
-def _why_finished(counter: Any) -> str | None:
-    if counter.current >= counter.limit:
-        return (
-            f"the checkpoint has finished epoch {counter.current}, and the epoch counter's limit "
-            f"is {counter.limit}. To go on, raise that limit (number_of_epochs in most recipes)."
-        )
-    if getattr(counter, "should_stop", False):
-        return f"early stopping has ended this run after epoch {counter.current}."
-    return None
+def report_finished(cause: str) -> None:
+    if if_main_process():
+        logger.warning("Nothing is left to train: %s", cause)
 
 
-def rollback_command(good: Path) -> str:
-    return f"`lowmem-ckpt rollback {shlex.quote(str(good))}`"
+def way_back(good: Path) -> str:
+    command = f"lowmem-ckpt rollback {shlex.quote(str(good))}"
+    return f"To go on from the last good checkpoint, and set the later ones aside, run `{command}`."

@@ -8,7 +8,7 @@ from typing import Any
 
 from speechbrain.utils.checkpoints import Checkpoint, ckpt_recency
 
-from lowmem_ckpt.dropin.explaining import rollback_command
+from lowmem_ckpt.dropin.explaining import way_back
 from lowmem_ckpt.dropin.resume import Predicate
 from lowmem_ckpt.dropin.versions import if_main_process
 from lowmem_ckpt.store.flaws import NON_FINITE, Flaw, non_finite
@@ -55,8 +55,7 @@ class KnownFlaws:
         good = rank([c for c in listed if not (self.of(c) or is_average(c))], LATEST)
         if not good or ckpt_recency(good[0]) > ckpt_recency(spoilt):
             return ""
-        command = rollback_command(good[0].path)
-        return f" To go on from the last good one, and set the later ones aside, run {command}."
+        return f" {way_back(good[0].path)}"
 
 
 def order_of(

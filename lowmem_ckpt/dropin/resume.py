@@ -10,7 +10,7 @@ from speechbrain.dataio.dataloader import LoopedLoader, SaveableDataLoader
 from speechbrain.utils.checkpoints import Checkpoint
 
 from lowmem_ckpt import cleanup
-from lowmem_ckpt.dropin import explaining, ranks
+from lowmem_ckpt.dropin import divergence, explaining, ranks
 from lowmem_ckpt.dropin.load import Loader, reporting_changes
 from lowmem_ckpt.errors import (
     BucketError,
@@ -111,7 +111,7 @@ class Resume:
                 # The same objects could read this one, so the fault was in the others' files.
                 for stored, damage in self._suspects:
                     stored.record(damage)
-                self._account.of_loaded([r.obj for r in self._loader.recoverables])
+                self._comment_on(chosen)
                 return chosen
             if self._causes:
                 raise _all_damaged(self._causes, self._loader.caveat)
@@ -121,6 +121,13 @@ class Resume:
                 )
         self._account.of_none(self._root, self._scanned(self._root))
         return None
+
+    def _comment_on(self, loaded: Checkpoint) -> None:
+        recoverables = self._loader.recoverables
+        if self._loader.purpose.trains:
+            scanned = self._scans.get(self._root, ())
+            divergence.warn_if_diverged(self._stored(loaded), scanned, recoverables)
+        self._account.of_loaded([recoverable.obj for recoverable in recoverables])
 
     def scan(self, root: Path) -> list[StoredCheckpoint]:
         """What `find` lists is kept for the load, so that a folder is read once."""
@@ -132,7 +139,7 @@ class Resume:
 
     def load(self, loader: Loader, chosen: Checkpoint) -> None:
         loader.on_optimizer = self._loader.on_optimizer
-        if chosen is not self.chosen:  # A subclass has put another in its place.
+        if not self.chosen or chosen is not self.chosen:  # A subclass has put another in its place.
             load_named(loader, chosen)
             return
         stored = self._stored(chosen)
@@ -201,8 +208,8 @@ class Resume:
         if isinstance(error, CheckpointError) and any(flaw.kind == UNLOADABLE for flaw in flaws):
             advice = f"Its save has found that {flaws[0]}."
             for good in retention.rank([s for s in scanned if not s.flaws], LATEST)[:1]:
-                advice += f" The last one that loads is {good.origin}. To resume from that, run"
-                advice += f" {explaining.rollback_command(good.origin)}."
+                advice += f" The last one that loads is {good.origin}. "
+                advice += explaining.way_back(good.origin)
             error.problem = f"{error.problem or error}\n{advice}"
 
     def _prepare(self, chosen: Checkpoint) -> None:

@@ -18,7 +18,7 @@ from lowmem_ckpt.errors import CheckpointError, printable
 from lowmem_ckpt.formats import skimming
 from lowmem_ckpt.state import schedulers, starting_settings
 from lowmem_ckpt.state.settings_load import Finding, SettingsLoad, Verdict
-from lowmem_ckpt.state.starting_settings import History, groups_of, history_of
+from lowmem_ckpt.state.starting_settings import ADDED, History, groups_of, history_of
 from lowmem_ckpt.store.checkpoint import PREFIX, SUFFIX
 
 logger = logging.getLogger(__name__)
@@ -29,8 +29,11 @@ _MAX_WITNESSES = 20
 
 def _optimizers(objects: Mapping[str, Any]) -> dict[str, torch.optim.Optimizer]:
     """One that has two names goes by the first."""
-    found = {id(o): (n, o) for n, o in reversed(objects.items())}
-    return {n: o for n, o in reversed(found.values()) if isinstance(o, torch.optim.Optimizer)}
+    found: dict[str, torch.optim.Optimizer] = {}
+    for name, obj in objects.items():
+        if isinstance(obj, torch.optim.Optimizer) and obj not in found.values():
+            found[name] = obj
+    return found
 
 
 class Settings:
@@ -54,7 +57,9 @@ class Settings:
         for name, optimizer in _optimizers(objects).items():
             history = history_of(optimizer, may_have_trained)
             if (earlier := self._histories.get(name, history)) is not history:
-                history.add_stages([*earlier.start.stages, earlier.given])
+                # Each `fit` makes its optimizer anew, and that is no other stage.
+                is_other = earlier.given[ADDED] != history.given[ADDED]
+                history.add_stages([*earlier.start.stages, *([earlier.given] if is_other else [])])
             self._histories[name] = history
 
     @contextlib.contextmanager

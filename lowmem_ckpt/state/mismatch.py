@@ -1,5 +1,6 @@
 """How a file that does not fit is reported."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,8 +23,19 @@ def mismatch(
     lines = [f"  {printable(str(problem))}" for problem in problems[:_SHOWN]]
     if len(problems) > _SHOWN:
         lines.append(f"  (and {len(problems) - _SHOWN} more)")
+    if advice is REBUILD and (layers := _layers_of(problems)):
+        advice = advice.replace("`skip=`", f"`skip={json.dumps(layers, ensure_ascii=False)}`")
     heading = f'{path} does not fit "{name}":'
     return CheckpointMismatchError("\n".join([heading, *lines, printable(advice)]))
+
+
+def _layers_of(problems: Sequence[object]) -> list[str]:
+    """Those of a module's keys, if they are few enough to be a new head."""
+    keys = [getattr(problem, "key", None) for problem in problems]
+    if not all(isinstance(key, str) for key in keys):
+        return []
+    layers = list(dict.fromkeys(str(key).rpartition(".")[0] or str(key) for key in keys))
+    return layers if len(layers) <= _SHOWN else []
 
 
 def is_torch_complaint(error: Exception) -> bool:

@@ -60,7 +60,8 @@ class HeldRates:
         """
         done = []
         for scheduler, name, before in self._held if replaced else ():
-            loaded, new = getattr(scheduler, name, None), None
+            loaded = getattr(scheduler, name, None)
+            new: Any = None
             if not _CURRENT_RATE.fullmatch(name):
                 continue
             if isinstance(loaded, list):

@@ -1,6 +1,7 @@
 """What one load does to an optimizer's settings: which it keeps, and which changes it drops."""
 
 import enum
+import functools
 import inspect
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -98,9 +99,9 @@ class SettingsLoad:
         if len(groups) == len(self._before) and not self._is_of_another_stage(given, loaded):
             for place, group in enumerate(groups):
                 mine = given[place] if place < len(given) else {}
-                findings += self._keep_in(group, place, mine)
-                findings += self._compare(place, mine, loaded[place])
-                start.groups[place] = self._start_of(place, mine, findings)
+                dropped = list(self._compare(place, mine, loaded[place]))
+                findings += [*self._keep_in(group, place, mine), *dropped]
+                start.groups[place] = self._start_of(place, mine, dropped)
         start.stages, history.start, history.is_fresh = history.start.stages, start, False
         history.add_stages(note.stages)
         return findings
@@ -126,6 +127,8 @@ class SettingsLoad:
         for setting in (setting for setting in self._keep if setting in before):
             keys = (setting, *_BOUNDS.get(setting, ()))
             is_as_then = setting in then and all(given.get(key) == then.get(key) for key in keys)
+            is_set_since = plain(before[setting]) != given.get(setting)
+            is_as_then &= not is_set_since or any(key in before for key in keys[1:])
             loaded = plain(group.get(setting))
             # The saved run has kept this very value. A requeued job must not undo its schedule.
             if self._history.is_fresh and setting in self._note.kept and is_as_then:
@@ -155,6 +158,8 @@ class SettingsLoad:
             if {key, setting} & set(self._keep) or key not in loaded or key == "prev_lr":
                 continue
             saved, verdict = then.get(key, loaded[key]), Verdict.CHANGED
+            if value == saved and key in then:
+                continue
             if key == "lr" and "initial_lr" in loaded:
                 if "initial_lr" in given:
                     continue  # That is compared in its place.
@@ -184,7 +189,7 @@ class SettingsLoad:
         start = {**given, **self._note.group(place)}
         for setting in self._keep:
             _copy(given, start, (setting, *_BOUNDS.get(setting, ())))
-        for finding in (f for f in findings if f.place == place and f.key in given):
+        for finding in (f for f in findings if f.key in given):
             is_likely = finding.verdict is Verdict.DIFFERS and finding.key != "lr"
             if is_likely or finding.verdict is Verdict.CHANGED:
                 start[finding.key] = finding.saved
@@ -214,7 +219,8 @@ def _like(live: Any, rate: float) -> Any:
     return live.new_full(live.shape, rate) if isinstance(live, torch.Tensor) else rate
 
 
-def _arguments_of(kind: type) -> set[str]:
+@functools.lru_cache(maxsize=64)
+def _arguments_of(kind: Any) -> set[str]:
     constructors = (vars(base).get("__init__") for base in kind.__mro__)
     return {
         name

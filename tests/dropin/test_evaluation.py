@@ -1,5 +1,6 @@
 """Testing a chosen checkpoint, a slim one or an average, and paths in the place of checkpoints."""
 
+import functools
 import logging
 import shutil
 
@@ -72,6 +73,12 @@ def test_a_recipe_that_averages_and_then_saves(root, caplog, brain, name):
     assert recipe.evaluate(min_key="error") == loss_of(root / name)
     assert contents(root) == before
     assert said(caplog) == ["No checkpoint is saved or deleted in a test with evaluate_from."]
+
+
+def test_one_of_a_run_with_another_optimizer(root, tmp_path):
+    sgd = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)
+    recipe = Recipe(tmp_path / "other", 1, optimizer=sgd, evaluate_from=root / "CKPT+1").fit()
+    assert recipe.evaluate() == loss_of(root / "CKPT+1")
 
 
 def test_a_test_between_two_epochs_is_a_part_of_training(root):

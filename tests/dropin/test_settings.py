@@ -11,7 +11,16 @@ from torch.optim import SGD, Adam, lr_scheduler
 
 from lowmem_ckpt import Checkpointer, CheckpointMismatchError
 from tests.dropin.recipe import BRAINS, Recipe, adam, said
-from tests.support import assert_same, load, load_plainly, mlp, train, trained
+from tests.support import (
+    assert_same,
+    flip_bit,
+    load,
+    load_plainly,
+    mlp,
+    record_start,
+    train,
+    trained,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:SpeechBrain's own averaging")
 either_brain = pytest.mark.parametrize("brain", BRAINS.values(), ids=BRAINS)
@@ -194,6 +203,36 @@ def test_two_stages(tmp_path, caplog, second, keep, plain):
         # Plain SpeechBrain's file of one Adam looks like that of any other.
         is_in_doubt = plain and second.func is Adam and epochs == 3 and not keep
         assert len(said(caplog)) == is_in_doubt
+
+
+def test_a_second_fit_is_no_stage(tmp_path, caplog):
+    Recipe(tmp_path, 1).fit().fit()
+    Recipe(tmp_path, 2, optimizer=adam(0.5), keep_settings=["lr"]).fit()
+    assert Recipe(tmp_path, 3, keep_settings=["lr"]).fit().rates == [0.01, 0.01]
+
+
+def test_a_value_that_is_set_by_hand_is_kept_too(tmp_path):
+    for rate in (0.1, 0.2):
+        optimizer = Adam(mlp().parameters())
+        checkpointer = Checkpointer(tmp_path, {"optimizer": optimizer}, keep_settings=["lr"])
+        for _ in range(2):
+            if checkpointer.list_checkpoints():
+                optimizer.param_groups[0]["lr"] = rate = rate / 2
+                checkpointer.recover_if_possible()
+                assert optimizer.param_groups[0]["lr"] == rate
+            checkpointer.save_checkpoint()
+
+
+def test_kept_values_outlast_a_damaged_checkpoint(tmp_path):
+    Recipe(tmp_path, 2).fit()
+    path = tmp_path / "CKPT+2/head.ckpt"
+    for name in ("CKPT+1", "CKPT+2"):
+        torch.save((head := mlp()).state_dict(), tmp_path / name / path.name)
+    flip_bit(path, record_start(path, "data/0"))
+    optimizer = Adam(mlp().parameters(), 0.5)
+    with pytest.warns(UserWarning, match="is damaged"):
+        loaded = load(tmp_path, {"keep_settings": ["lr"]}, optimizer=optimizer, head=head)
+    assert (loaded.path.name, optimizer.param_groups[0]["lr"]) == ("CKPT+1", 0.5)
 
 
 def groups(model, first, second):
