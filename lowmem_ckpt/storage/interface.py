@@ -135,7 +135,8 @@ class LockFile(abc.ABC):
     def read(self) -> bytes: ...
 
     @abc.abstractmethod
-    def write(self, data: bytes) -> None: ...
+    def write(self, data: bytes) -> None:
+        """Other hosts can read it at once. This drops the lock, so call it before `acquire`."""
 
     @abc.abstractmethod
     def close(self) -> None: ...

@@ -286,6 +286,8 @@ class _LocalLockFile(LockFile):
     def write(self, data: bytes) -> None:
         while data:
             data = data[os.write(self._descriptor, data) :]
+        # NFS shows it to other hosts after a close, which costs a disk less than a sync does.
+        os.close(os.dup(self._descriptor))
 
     def close(self) -> None:
         os.close(self._descriptor)

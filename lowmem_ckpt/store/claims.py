@@ -5,10 +5,10 @@ holds a lock on that file. A mount of a bucket shows no file that is open, so th
 """
 
 import contextlib
+import errno
 import os
 import re
 import secrets
-import socket
 import sys
 import time
 from pathlib import Path
@@ -79,11 +79,15 @@ class Claim:
             if not is_unsupported(error):
                 raise
             return self._try_note(hidden_folder(self._root, self.token))
-        # Until it is locked, another save may take the file for a leftover.
-        if self._lock.acquire() is False or not storage.exists(path):
+        # Another save may take the file for a leftover until it is locked. On another host, which
+        # may not see the lock, that is until it names its owner.
+        try:
+            self._lock.write(owners.this_process().encode())
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
             return False
-        self._lock.write(owners.this_process().encode())
-        return True
+        return self._lock.acquire() is not False and storage.exists(path)
 
     def _try_note(self, folder: Path) -> bool:
         self._file = path = _note_file(self._root, self.token)
@@ -112,16 +116,31 @@ class Claim:
         self._file = None
 
 
-def is_dead(root: Path, token: str) -> bool:
-    """Whether nobody works under `token` any more. If so, its lock file is removed."""
+def is_dead(root: Path, token: str, seen_at: float = 0) -> bool:
+    """Whether nobody works under `token` any more. If so, its lock file is removed.
+
+    `seen_at` is when the caller last knew of such work. Unlike the times of files, it does not
+    depend on the clock of another host.
+    """
     if token in _held_here:
         return False
-    if note := _read_note(root, token):
-        owner, folder = note
-        has_ended = owners.has_ended(owner) if owner else True
-        return _is_idle(_note_file(root, token), folder) if has_ended is None else has_ended
+    try:
+        if note := _read_note(root, token):
+            owner, folder = note
+            has_ended = owners.has_ended(owner) if owner else True
+            if has_ended is None:
+                return _is_idle(_note_file(root, token), folder, seen_at)
+            return has_ended
+        return _clear_lock(root, token, seen_at)
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+        return False  # On NFS, another host has just removed a file. The next look will tell.
+
+
+def _clear_lock(root: Path, token: str, seen_at: float) -> bool:
     path = _lock_file(root, token)
-    if not storage.exists(path):
+    if not (status := storage.status(path)):
         return True
     try:
         lock = storage.at(path).open_lock(path, is_new=False)
@@ -132,12 +151,17 @@ def is_dead(root: Path, token: str) -> bool:
         if is_free is False:
             return False
         owner = lock.read().decode(errors="replace")
-        if is_free:
-            has_ended = owners.host_of(owner) in ("", socket.gethostname()) or None
-        else:
+        if not is_free:
             has_ended = owners.has_ended(owner)
+        elif owner:
+            has_ended = owners.shares_locks(owner, status.mtime_ns / 1e9) or None
+        else:
+            # A save that has yet to name its owner will notice that its file has gone.
+            has_ended = None if seen_at else True
         # One that runs is never dead, however long it has been idle: it may be suspended.
-        if not (_is_idle(path, hidden_folder(root, token)) if has_ended is None else has_ended):
+        if has_ended is None:
+            has_ended = _is_idle(path, hidden_folder(root, token), seen_at)
+        if not has_ended:
             return False
         if is_free:  # Under the lock, so that a save that is just starting notices.
             storage.delete_file(path)
@@ -168,7 +192,9 @@ def _read_note(root: Path, token: str) -> tuple[str, Path] | None:
     return owner, root / name[:-1] if is_whole else hidden_folder(root, token)
 
 
-def _is_idle(claim: Path, folder: Path) -> bool:
+def _is_idle(claim: Path, folder: Path, seen_at: float) -> bool:
+    if time.time() - seen_at <= IDLE_SECONDS:
+        return False
     paths = [claim]
     with contextlib.suppress(FileNotFoundError):
         # A mount of a bucket makes up the times of folders.

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 _TRASH = ".deleting-"
 _FAILED = ".failed"
 _POLL_SECONDS = 0.02
+_LONGEST_POLL_SECONDS = 0.5
 # While a name is reused, a rename sets the old checkpoint aside. Without one, the new one waits.
 _NEW = "new-"
 _REPLACED = re.compile(rf"({PREFIX}\+.*)~({_NEW})?([0-9a-f]{{16}})", re.DOTALL)
@@ -247,23 +248,29 @@ class Staged:
             self._claim.release()
 
 
-def wait_for(root: Path, token: str, between_looks: Callable[[], None] = lambda: None) -> None:
+def wait_for(
+    root: Path, token: str, between_looks: Callable[[], None] = lambda: None, seen_at: float = 0
+) -> None:
     """Return once no other process works under `token`."""
     pause = _POLL_SECONDS * (1 if storage.at(root).is_like_a_disk(root) else 25)
-    while not claims.is_dead(root, token):
+    while not claims.is_dead(root, token, seen_at):
         between_looks()
         time.sleep(pause)
+        # All ranks of a job ask the same file server.
+        pause = min(pause * 1.05, _LONGEST_POLL_SECONDS)
 
 
 def follow(staged: Path, token: str, between_looks: Callable[[], None]) -> None:
     """Wait until another process has finished the save in `staged`, and raise if it failed."""
     root = staged.parent
-    wait_for(root, token, between_looks)
+    wait_for(root, token, between_looks, seen_at=time.time())
+    # NFS answers for a single name from its cache, until the folder is listed.
+    names = storage.listing(root)
     try:
         cause = storage.read(_failure_note(root, token)).decode(errors="replace")
     except FileNotFoundError:
         is_published = staged.name.startswith(PREFIX) and in_place.is_listed(staged)
-        if is_published or not storage.exists(staged):
+        if is_published or staged.name not in names:
             return
         cause = "the end of its process"
     raise CheckpointError(f"The main process's save failed with {cause or 'a full disk'}")
