@@ -1,4 +1,7 @@
-"""Signals to a real `torchrun`, and the Slurm script with stand-ins for Slurm's commands."""
+"""Signals to a real `torchrun`, and the Slurm script with stand-ins for Slurm's commands.
+
+tests/slurm/check.py runs the script on a real Slurm.
+"""
 
 import contextlib
 import os
@@ -18,20 +21,24 @@ from tests.sharded.ranks import LOOPBACK, PATIENCE, on_ranks
 from tests.support import ROOT
 
 SCRIPT = ROOT / "recipes/slurm/requeue.sbatch"
-RECIPE = ["-m", "lowmem_ckpt", "run", train_until_signalled.__file__, "runs/save"]
+LOCAL = "--local-addr=127.0.0.1"
+RECIPE = [LOCAL, "-m", "lowmem_ckpt", "run", train_until_signalled.__file__, "runs/save"]
+REQUEUE = "requeue Incomplete 42"
 STAND_INS = {
     "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" >> scontrol.log; fi',
     "srun": 'while [ "${1#--}" != "$1" ]; do shift; done; exec "$@"',
-    "torchrun": f'exec "{sys.executable}" -m torch.distributed.run --local-addr=127.0.0.1 "$@"',
 }
 
 
 @contextlib.contextmanager
-def launched(folder, command, **stand_ins):
+def launched(folder, command, variables=None, **stand_ins):
     (folder / "bin").mkdir()
     for name, body in {**STAND_INS, **stand_ins}.items():
         (folder / "bin" / name).write_text(f"#!/bin/sh\n{body}\n")
         (folder / "bin" / name).chmod(0o755)
+    # The script reads only the first line.
+    (folder / "bin/torchrun").write_text(f"#!{sys.executable}\n")
+    (folder / "bin/torchrun").chmod(0o755)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     env = {
@@ -45,9 +52,12 @@ def launched(folder, command, **stand_ins):
         "SLURM_SUBMIT_DIR": str(folder),
         "PROCESSES_PER_NODE": "2",
         "RENDEZVOUS_PORT": str(port),
+        **(variables or {}),
     }
     with open(folder / "output", "w") as output:
-        process = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output)
+        process = subprocess.Popen(
+            command, cwd=folder, env=env, stdout=output, stderr=output, start_new_session=True
+        )
     try:
         yield process
     finally:
@@ -63,9 +73,9 @@ def folder(tmp_path_factory, tmp_path):
     return folder
 
 
-def wait_until_ready(folder, process):
+def wait_until_ready(folder, process, sign="ready"):
     deadline = time.monotonic() + PATIENCE
-    while not (folder / "ready").exists():
+    while not (folder / sign).exists():
         assert process.poll() is None, (folder / "output").read_text()
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -95,14 +105,13 @@ def train_whole_and_resume(folder):
 
 def test_sigterm_to_torchrun(folder):
     command = [
-        "torchrun",
+        *(sys.executable, "-m", "torch.distributed.run"),
         "--nproc-per-node=2",
         "--rdzv-backend=c10d",
         "--rdzv-endpoint=127.0.0.1:0",
     ]
     with launched(folder, [*command, *RECIPE]) as torchrun:
         wait_until_ready(folder, torchrun)
-        assert int((folder / "ready").read_text()) == torchrun.pid
         torchrun.terminate()
         torchrun.wait(PATIENCE)
     assert (folder / "runs/save/PREEMPTED").exists(), (folder / "output").read_text()
@@ -114,7 +123,7 @@ def test_the_slurm_script_saves_and_requeues_through_torchrun(folder):
         wait_until_ready(folder, job)
         job.send_signal(signal.SIGUSR1)
         assert job.wait(PATIENCE) == PREEMPTED, (folder / "output").read_text()
-    assert requeues(folder) == ["requeue 42"]
+    assert requeues(folder) == [REQUEUE]
     assert "saves no checkpoint" not in (folder / "output").read_text()
     assert_resumes_exactly(folder)
 
@@ -127,22 +136,67 @@ def answering(action):
 
 
 @pytest.mark.parametrize(
-    ("torchrun", "number", "status", "is_requeued"),
+    ("srun", "number", "status", "is_requeued"),
     [
         pytest.param("exit 0", None, 0, False, id="finished"),
         pytest.param("exit 3", None, 3, False, id="failed"),
         pytest.param(SAVES, None, PREEMPTED, True, id="only the workers were signalled"),
         pytest.param(answering(SAVES), signal.SIGTERM, PREEMPTED, False, id="cancelled"),
         pytest.param(answering("exit 1"), signal.SIGUSR1, 1, True, id="warned outside fit"),
+        pytest.param("exit 143", None, 143, True, id="preempted outside fit"),
         pytest.param(answering("exit 0"), signal.SIGUSR1, 0, False, id="finished just in time"),
     ],
 )
-def test_when_the_slurm_script_requeues(folder, torchrun, number, status, is_requeued):
+def test_when_the_slurm_script_requeues(folder, srun, number, status, is_requeued):
     Path(folder, "preempted-42").touch()  # Of an earlier start.
-    with launched(folder, ["bash", SCRIPT], torchrun=torchrun) as job:
+    with launched(folder, ["bash", SCRIPT], srun=srun) as job:
         if number:
             wait_until_ready(folder, job)
             job.send_signal(number)
         assert job.wait(PATIENCE) == status
-    assert requeues(folder) == ["requeue 42"] * is_requeued
+    assert requeues(folder) == [REQUEUE] * is_requeued
     assert not (folder / "preempted-42").exists()
+
+
+def test_sigterm_to_the_scripts_process_group_spares_srun(folder):
+    with launched(folder, ["bash", SCRIPT], srun=answering(SAVES)) as job:
+        wait_until_ready(folder, job)
+        os.killpg(job.pid, signal.SIGTERM)
+        assert job.wait(PATIENCE) == PREEMPTED
+
+
+def test_a_task_of_an_array_passes_on_its_cpus_and_requeues_only_itself(folder):
+    task = {"SLURM_ARRAY_JOB_ID": "42", "SLURM_ARRAY_TASK_ID": "0", "SLURM_CPUS_PER_TASK": "6"}
+    srun = f'echo "$SRUN_CPUS_PER_TASK"; {SAVES}'
+    with launched(folder, ["bash", SCRIPT], task, srun=srun) as job:
+        assert job.wait(PATIENCE) == PREEMPTED
+    assert (requeues(folder), (folder / "output").read_text()) == ([f"{REQUEUE}_0"], "6\n")
+
+
+@pytest.mark.parametrize(("needed", "allowed", "status"), [(0.5, 100, PREEMPTED), (20, 1, 138)])
+def test_torchrun_waits_as_long_as_it_is_told_through_any_signals(folder, needed, allowed, status):
+    (folder / "torch.py").write_text("raise SystemExit('This file of the recipe hides a module.')")
+    command = ["bash", SCRIPT, LOCAL, "--no-python", "sh", "-c", worker_that_needs(needed)]
+    variables = {"SECONDS_TO_SAVE": str(allowed), "PROCESSES_PER_NODE": "1"}
+    with launched(folder, command, variables) as job:
+        wait_until_ready(folder, job)
+        job.send_signal(signal.SIGUSR1)
+        wait_until_ready(folder, job, "saving")
+        for number in (signal.SIGTERM, signal.SIGUSR1) * 3:
+            os.kill(int((folder / "saving").read_text()), number)
+            time.sleep(0.01)
+        assert job.wait(PATIENCE) == status, (folder / "output").read_text()
+    assert requeues(folder) == [REQUEUE]
+
+
+def worker_that_needs(seconds):
+    """It writes the id of torchrun to `saving`. Like `fit`, it ignores further signals."""
+    save = f'trap "" TERM USR1; echo $PPID > pid; mv pid saving; sleep {seconds}; {SAVES}'
+    # torchrun listens once it has started its workers.
+    return f"sleep 0.3; {answering(save)}"
+
+
+def test_seconds_to_save_must_be_a_number(folder):
+    with launched(folder, ["bash", SCRIPT], {"SECONDS_TO_SAVE": "5m"}) as job:
+        assert job.wait(PATIENCE) == 2
+    assert "SECONDS_TO_SAVE must be a whole number" in (folder / "output").read_text()
