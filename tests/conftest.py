@@ -1,12 +1,16 @@
+import contextlib
 import gc
 import inspect
 import os
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
+
+from tests.warm import warm_python
 
 pytest.register_assert_rewrite("tests.support", "tests.crashes.processes", "tests.crashes.training")
 
@@ -21,6 +25,45 @@ IN_MEMORY = (
     "tests/state/test_modules.py",
     "tests/state/test_optimizers.py",
 )
+
+# In these, `sys.executable` has imported torch already. See tests/warm for what else differs.
+WARM = (
+    "tests/benchmarks/test_command.py",
+    "tests/benchmarks/test_soak.py",
+    "tests/benchmarks/test_studies.py",
+    "tests/brain/test_launchers.py",
+    "tests/cli/test_run.py::test_under_torchrun",
+    "tests/dropin/test_background.py::test_a_handler_can_save_and_load_at_exit",
+    "tests/dropin/test_background.py::test_the_interpreter_waits",
+    "tests/dropin/test_ranks.py",
+    "tests/interrupts/test_nested_calls.py",
+    "tests/interrupts/test_signals.py",
+    "tests/migrate/test_guide.py",
+    "tests/recipes/test_demo.py",
+    "tests/recipes/test_wav2vec2_ctc.py",
+)
+_WARM_PYTHON = pytest.StashKey[str]()
+
+
+def pytest_configure(config):
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    # A GPU's driver does not survive a fork.
+    has_gpu = torch.cuda.device_count() > 0
+    config.stash[_WARM_PYTHON] = sys.executable if has_gpu else stack.enter_context(warm_python())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Unlike a fixture, this also covers the fixtures that several tests share."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.nodeid.startswith(WARM):
+            patch.setattr(sys, "executable", item.config.stash[_WARM_PYTHON])
+        return (yield)
+
+
+def pytest_collection():
+    gc.disable()  # The imports make no garbage.
 
 
 def pytest_collection_modifyitems(items):
@@ -42,6 +85,7 @@ def pytest_collection_finish():
     torch.set_num_threads(1)
     # Or each full collection would walk through all that has been imported.
     gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(autouse=True)

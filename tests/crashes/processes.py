@@ -1,13 +1,13 @@
 """Forked processes, which start at once. Their tensors must be too small for OpenMP."""
 
 import contextlib
-import itertools
 import multiprocessing
 import os
+import pickle
+import shutil
 import signal
 
-from tests.crashes.training import restore_copy
-from tests.storage_calls import LOOKS, calls_of, intercepted
+from tests.storage_calls import LOOKS, intercepted
 
 FORK = multiprocessing.get_context("fork")
 # Only a hang takes this long.
@@ -46,16 +46,33 @@ def kill_before(is_fatal, root, action):
 
 
 def kill_at_each_call(root, action, names=None):
-    """Yield after each kill, and start each time from what `root` holds now."""
+    """Yield with `root` as a kill before each call leaves it, starting from what it holds now.
 
-    def counts(call):
-        return call.name in names if names else call.name not in LOOKS
+    A kill loses nothing that a call has done. So one process copies the folder before each call,
+    and is killed after the last, since a fork takes longer than a save.
+    """
+    copies = root.with_name("before-each-call")
+    shutil.rmtree(copies, ignore_errors=True)
+    copies.mkdir()
 
-    original = root.with_name("original")
-    restore_copy(root, original)
-    for number, call in enumerate(list(filter(counts, calls_of(root, action)))):
-        restore_copy(original, root)
-        count = itertools.count()
-        kill_before(lambda c, n=number, i=count: counts(c) and next(i) == n, root, action)
+    def doomed():
+        calls = []
+
+        def copy_first(call, perform):
+            if call.name in names if names else call.name not in LOOKS:
+                shutil.copytree(root, copies / str(len(calls)))
+                calls.append(call)
+            return perform()
+
+        with intercepted(root, copy_first):
+            action()
+        (copies / "calls").write_bytes(pickle.dumps(calls))
+        die()
+
+    with running(doomed) as process:
+        assert exit_code(process) == -signal.SIGKILL
+    for number, call in enumerate(pickle.loads((copies / "calls").read_bytes())):
+        shutil.rmtree(root)
+        (copies / str(number)).rename(root)
         print("Killed before", call)
         yield call

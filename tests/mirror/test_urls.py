@@ -143,7 +143,7 @@ def test_plain_speechbrain_loads_a_whole_export(bucket, tmp_path):
     assert Training(tmp_path / "new", kind=PlainCheckpointer).resume() == 4
     assert "--force" in fails(*arguments)
     assert "no option" in fails(*arguments, "--dtype", "half")
-    assert "not one checkpoint" in fails("export", bucket.url, tmp_path / "new", "--whole")
+    assert "holds checkpoints" in fails("export", bucket.url, tmp_path / "new", "--whole")
     assert "local path" in fails("export", arguments[1], f"{bucket.url}/out")
     call(*arguments, "--force")
     load_plainly(tmp_path / "new", model=torch.nn.Linear(3, 2))
