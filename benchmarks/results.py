@@ -69,6 +69,10 @@ class Outcome:
     def seconds(self) -> float:
         return self.fastest.seconds
 
+    @property
+    def summary(self) -> str:
+        return self.problem or f"{self.seconds:.2f} s, {self.worst('host_peak') / MIB:,.0f} MiB"
+
     def worst(self, figure: str) -> int:
         return max(getattr(measurement, figure) for measurement in self.rounds)
 

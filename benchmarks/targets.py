@@ -33,6 +33,10 @@ class Verdict:
     status: str
     figures: str
 
+    @classmethod
+    def of(cls, scenario: str, target: str, is_met: bool, figures: str) -> "Verdict":
+        return cls(scenario, target, MET if is_met else MISSED, figures)
+
 
 def evaluate(results: Mapping[str, ScenarioResult]) -> list[Verdict]:
     return [

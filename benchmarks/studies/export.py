@@ -13,7 +13,7 @@ from benchmarks import disk, isolation, markdown, page_cache, stopwatch, values
 from benchmarks.results import GIB, MIB, Measurement, Outcome
 from benchmarks.runner import Settings
 from benchmarks.studies import Study
-from benchmarks.targets import HOST_ALLOWANCE, MET, MISSED, Verdict
+from benchmarks.targets import HOST_ALLOWANCE, Verdict
 from benchmarks.workloads import HUGE_TENSOR, SMALL_TENSORS, TRANSFORMER, Workload
 from lowmem_ckpt.cli.main import main
 
@@ -67,11 +67,12 @@ def run(settings: Settings, work_dir: Path) -> Study:
                 measure = partial(_measure, name, source, case.dtype, expected)
                 outcome.rounds.append(isolation.call(measure))
         size = f"{source.stat().st_size / MIB:,.0f} MiB"
-        rows.append([f"{case.name}: {size} in {len(expected):,}", *map(_cell, outcomes.values())])
+        cells = [outcome.summary for outcome in outcomes.values()]
+        rows.append([f"{case.name}: {size} in {len(expected):,}", *cells])
         ours = outcomes[_OURS]
         is_met = ours.worst("host_peak") <= HOST_ALLOWANCE and not ours.problem
         target = f"{case.name}: at most {HOST_ALLOWANCE // MIB} MiB"
-        verdicts.append(Verdict("export", target, MET if is_met else MISSED, _cell(ours)))
+        verdicts.append(Verdict.of("export", target, is_met, ours.summary))
         data[case.name] = {name: asdict(outcome) for name, outcome in outcomes.items()}
     table = markdown.table(["weights, in how many tensors", *_CONTENDERS], rows)
     return Study(f"## export\n\n{table}", verdicts, data)
@@ -98,9 +99,3 @@ def _measure(name: str, source: Path, dtype: str, expected: dict[str, str]) -> M
     measurement.wrong_values = values.differences(expected, found)
     shutil.rmtree(output.parent)
     return measurement
-
-
-def _cell(outcome: Outcome) -> str:
-    return (
-        outcome.problem or f"{outcome.seconds:.2f} s, {outcome.worst('host_peak') / MIB:,.0f} MiB"
-    )

@@ -1,10 +1,13 @@
 """The system calls of one resume, counted by strace, beside SpeechBrain's."""
 
+import contextlib
+import ctypes
 import os
 import re
 import shutil
 import subprocess
-import sys
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,7 +15,7 @@ from speechbrain.utils.checkpoints import Checkpointer
 from speechbrain.utils.epoch_loop import EpochCounter
 
 import lowmem_ckpt
-from benchmarks import markdown
+from benchmarks import isolation, markdown
 from benchmarks.results import OURS, SPEECHBRAIN, Skipped
 from benchmarks.runner import Settings
 from benchmarks.studies import Study
@@ -20,6 +23,7 @@ from benchmarks.targets import MET, MISSED, Verdict
 
 _COUNTS = (1, 50, 500)
 _MAX_RATIO = 1.5
+_PR_SET_PTRACER = 0x59616D61
 _MARK = "/lowmem_ckpt-benchmark-mark"
 # One line for each call. A call that another thread cuts into has a second, which starts with "<".
 _CALL = re.compile(r"^\d+ +\w+\(", re.MULTILINE)
@@ -30,14 +34,9 @@ def run(settings: Settings, work_dir: Path) -> Study:
         raise Skipped("strace is not installed")
     counts = sorted({max(1, round(count * min(1, settings.scale))) for count in _COUNTS})
     trace = work_dir / "trace"
-    command = ["strace", "-f", "-o", str(trace), sys.executable, "-m", __name__, str(work_dir)]
-    for count in counts:
-        for name in (OURS, SPEECHBRAIN):
-            checkpointer = _checkpointer(name, work_dir, count)
-            for _ in range(count):
-                checkpointer.save_checkpoint()
-    if subprocess.run([*command, *map(str, counts)], check=False).returncode:
-        raise Skipped("strace cannot trace here")
+    isolation.preload(["lowmem_ckpt.dropin.checkpointer"])
+    isolation.call(partial(_save, work_dir, counts))
+    isolation.call(partial(_resume_between_marks, work_dir, counts, trace))
     # Each part ends with the start of a mark's own call.
     found = [len(_CALL.findall(part)) - 1 for part in trace.read_text().split(_MARK)[1::2]]
     data = {n: {OURS: found[2 * at], SPEECHBRAIN: found[2 * at + 1]} for at, n in enumerate(counts)}
@@ -64,16 +63,38 @@ def _checkpointer(name: str, work_dir: Path, count: int) -> Checkpointer:
     return kind(work_dir / f"{name}-{count}", {**objects, "counter": EpochCounter(9)})
 
 
-def _resume_between_marks(work_dir: Path, counts: list[int]) -> None:
+def _save(work_dir: Path, counts: list[int]) -> None:
     for count in counts:
         for name in (OURS, SPEECHBRAIN):
-            # The first resume imports what it needs.
-            _checkpointer(name, work_dir, counts[0]).recover_if_possible()
             checkpointer = _checkpointer(name, work_dir, count)
-            os.access(_MARK, os.F_OK)
-            checkpointer.recover_if_possible()
-            os.access(_MARK, os.F_OK)
+            for _ in range(count):
+                checkpointer.save_checkpoint()
 
 
-if __name__ == "__main__":
-    _resume_between_marks(Path(sys.argv[1]), list(map(int, sys.argv[2:])))
+def _resume_between_marks(work_dir: Path, counts: list[int], trace: Path) -> None:
+    with _traced(trace):
+        for count in counts:
+            for name in (OURS, SPEECHBRAIN):
+                # The first resume imports what it needs.
+                _checkpointer(name, work_dir, counts[0]).recover_if_possible()
+                checkpointer = _checkpointer(name, work_dir, count)
+                os.access(_MARK, os.F_OK)
+                checkpointer.recover_if_possible()
+                os.access(_MARK, os.F_OK)
+
+
+@contextlib.contextmanager
+def _traced(trace: Path) -> Iterator[None]:
+    """Attach strace to this process. Tracing a new one would take ten seconds for its imports."""
+    # Where Yama is on, as on Ubuntu, a process has to allow its own child to trace it.
+    ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(os.getpid()), 0, 0, 0)
+    command = ["strace", "-f", "-o", str(trace), "-p", str(os.getpid())]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as strace:
+        try:
+            assert strace.stderr
+            if "attached" not in strace.stderr.readline():
+                raise Skipped("strace cannot trace here")
+            yield
+        finally:
+            strace.terminate()
+            strace.communicate()
