@@ -20,6 +20,11 @@ tones_per_split:
 number_of_epochs: 4
 batch_size: 32
 lr: 0.0001
+weight_decay: 0.01
+# The optimizer's settings for which this file, and not the checkpoint, counts on a resume.
+keep_settings: []
+# So many of the latest are kept, and so many of the best.
+ckpts_to_keep: 1
 train_loader:
     batch_size: !ref <batch_size>
     shuffle: True
@@ -54,12 +59,14 @@ modules:
 
 opt_class: !name:torch.optim.AdamW
     lr: !ref <lr>
+    weight_decay: !ref <weight_decay>
 
 epoch_counter: !new:speechbrain.utils.epoch_loop.EpochCounter
     limit: !ref <number_of_epochs>
 
 checkpointer: !new:lowmem_ckpt.Checkpointer
     checkpoints_dir: !ref <save_folder>
+    keep_settings: !ref <keep_settings>
     recoverables:
         model: !ref <model>
         counter: !ref <epoch_counter>

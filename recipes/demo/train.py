@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from hyperpyyaml import load_hyperpyyaml
 from speechbrain.dataio.batch import PaddedBatch
 from speechbrain.dataio.dataset import DynamicItemDataset
+from speechbrain.dataio.encoder import CategoricalEncoder
 
 
 class PitchBrain(sb.Brain):
@@ -43,7 +44,11 @@ class PitchBrain(sb.Brain):
             self.hparams.train_logger.log_stats(
                 {"epoch": epoch}, train_stats=self.train_stats, valid_stats=stats
             )
-            self.checkpointer.save_and_keep_only(meta={"epoch": epoch, **stats}, min_keys=["loss"])
+            self.checkpointer.save_and_keep_only(
+                meta={"epoch": epoch, **stats},
+                num_to_keep=self.hparams.ckpts_to_keep,
+                min_keys=["loss"],
+            )
         else:
             self.hparams.train_logger.log_stats(
                 {"epoch loaded": self.hparams.epoch_counter.current}, test_stats=stats
@@ -69,6 +74,11 @@ if __name__ == "__main__":
     sb.create_experiment_directory(
         hparams["output_folder"], hparams_file, overrides, save_env_desc=False
     )
+
+    # The names of the classes, for inference.
+    labels = CategoricalEncoder()
+    labels.update_from_iterable(f"{pitch} Hz" for pitch in hparams["pitches"])
+    labels.save(f"{hparams['output_folder']}/label_encoder.txt")
 
     datasets = {
         split: generate_tones(count, hparams) for split, count in hparams["tones_per_split"].items()
