@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 .PHONY: demo test matrix lint benchmark soak mirror-soak gpu-wheels gpu-check
-.PHONY: check-sweep resume-sweep interrupt-sweep optimizer-sweep
+.PHONY: check-sweep resume-sweep interrupt-sweep optimizer-sweep slurm-check
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python recipes/demo/run.py $(ARGS)
@@ -40,6 +40,10 @@ resume-sweep: $(VENV)/.installed-test
 
 interrupt-sweep: $(VENV)/.installed-test
 	$(BIN)/python -m tests.interrupts --new $(ARGS)
+
+# It needs root, and Slurm's programs. See docs/slurm.md.
+slurm-check: $(VENV)/.installed-test
+	$(BIN)/python -m pytest tests/slurm/check.py $(ARGS)
 
 # These two are large, and transformers would import them, so they stay out of $(VENV).
 SWEEP_SITE := build/sweep-site

@@ -24,6 +24,8 @@ IN_MEMORY = (
     "tests/brain/",
     "tests/state/test_modules.py",
     "tests/state/test_optimizers.py",
+    "tests/versions/",
+    "tests/week/",
 )
 
 # In these, `sys.executable` has imported torch already. See tests/warm for what else differs.
@@ -41,6 +43,8 @@ WARM = (
     "tests/migrate/test_guide.py",
     "tests/recipes/test_demo.py",
     "tests/recipes/test_wav2vec2_ctc.py",
+    "tests/versions/test_older.py",
+    "tests/week/",
 )
 _WARM_PYTHON = pytest.StashKey[str]()
 
@@ -70,6 +74,8 @@ def pytest_collection_modifyitems(items):
     """These take long and go first, so that no process is left alone with one at the end."""
     slow = (
         "tests/recipes/",
+        "tests/versions/",
+        "tests/week/",
         "tests/benchmarks/",
         "tests/brain/",
         "tests/sharded/",

@@ -19,7 +19,7 @@ import torch
 import yaml
 
 from lowmem_ckpt import storage, text_files
-from lowmem_ckpt.dropin import hooks, ranks, torch_load
+from lowmem_ckpt.dropin import devices, ranks, torch_load
 from lowmem_ckpt.dropin.steps import Step
 from lowmem_ckpt.errors import CheckpointError, damaged, naming, replaced, unsafe
 from lowmem_ckpt.formats import limits, torch_reader
@@ -107,7 +107,7 @@ class UserHookStep(Step):
         options = dataclasses.replace(self.options, verify=False, on_progress=None)
         try:
             with torch_load.without_code(options, for_all=not self.is_users):
-                hooks.without_device(self.request.hook, len(arguments))(*arguments)
+                devices.for_call(self.request.hook, len(arguments))(*arguments)
         except CheckpointError:
             raise
         except Exception as error:

@@ -38,10 +38,6 @@ class Recoverable:
     is_optional: bool
 
 
-# Kept for `hook_steps`.
-without_device = devices.for_call
-
-
 def _copy_of(function: Any) -> Callable[..., Any]:
     """`install()` makes the function itself call ours."""
     return types.FunctionType(function.__code__, function.__globals__)

@@ -24,12 +24,13 @@ import sys, tracemalloc
 from dataclasses import replace
 from benchmarks import workloads
 from benchmarks.__main__ import main
-from benchmarks.studies import averaging, buffers, scale
+from benchmarks.studies import averaging, buffers, experiments, scale
 import torch.distributed
 
 workloads._transformer.__defaults__ = (0,)
 averaging._CASES = [replace(case, count=min(case.count, 5)) for case in averaging._CASES]
 scale.COUNTS = (2, 3)
+experiments._CHECKPOINTS = 2
 buffers.SIZES = buffers.SIZES[:1]
 
 def not_beside_gloo(switch):
@@ -46,7 +47,7 @@ sys.exit(main())
 
 def problems_in(data):
     if isinstance(data, dict):
-        for key in ("wrong_values", "error", "skipped"):
+        for key in ("wrong_values", "error", "skipped", "imports_torch"):
             yield from [data[key]] if data.get(key) else []
     if isinstance(data, dict | list):
         for item in data.values() if isinstance(data, dict) else data:

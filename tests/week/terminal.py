@@ -1,10 +1,13 @@
 """Types commands as a user does, in a copy of a recipe."""
 
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
-from tests import forks
+from tests.support import ROOT
 
 _PROGRAMS = {"python": [], "lowmem-ckpt": ["-m", "lowmem_ckpt"]}
 
@@ -16,7 +19,14 @@ class Terminal:
     def run(self, command, status=0):
         """Return all that it prints."""
         program, *arguments = shlex.split(command)
-        process = forks.python(*_PROGRAMS[program], *arguments, cwd=self.folder)
+        process = subprocess.run(
+            [sys.executable, *_PROGRAMS[program], *arguments],
+            cwd=self.folder,
+            env={**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)},
+            capture_output=True,
+            text=True,
+            timeout=500,
+        )
         output = process.stdout + process.stderr
         assert process.returncode == status, f"{command}\n{output}"
         return output
