@@ -101,7 +101,8 @@ def swap_tensors_of_2_1(first: torch.Tensor, second: torch.Tensor) -> None:
         raise RuntimeError("A tensor with weak references cannot be swapped.")
     changes: list[tuple[object, str, object]] = []
     for this, other in ((first, second), (second, first)):
-        this._fix_weakref()  # Python has to be the owner.
+        # Python has to be the owner.
+        this._fix_weakref()  # type: ignore[attr-defined]
         changes += [
             (this, "__class__", type(other)),
             (this, "__dict__", vars(other)),

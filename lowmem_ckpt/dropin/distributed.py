@@ -78,12 +78,15 @@ def check_hook_file(recoverable: Recoverable, path: Path) -> None:
         )
 
 
-def require_shared_save(name: str, has_own_disks: bool) -> None:
+def require_all_ranks(name: str) -> None:
     if ranks.are_several() and is_alone():
         raise CheckpointError(
             f'"{name}" is sharded, so every rank has to take part in saving it. Call the '
             "checkpointer outside `run_on_main` and `main_process_only`."
         )
+
+
+def require_shared_disk(name: str, has_own_disks: bool) -> None:
     if has_own_disks:
         raise CheckpointError(
             f'"{name}" is sharded, so `checkpoints_dir` has to be on a file system that all nodes '

@@ -172,6 +172,9 @@ class Save:
             # Before anything is staged, or the note of a failure would be cleared unread.
             together(background.wait)
             begun = together(lambda: self._begin(root, name, make_meta))
+            sharded = [r.name for r in self._recoverables if is_streamed(r) and is_sharded(r.obj)]
+            if sharded:
+                distributed.require_all_ranks(sharded[0])
             if not begun:  # This rank is alone in the call, and is not the main process.
                 return
             self._token, _, of_main = begun.partition(" ")
@@ -180,7 +183,7 @@ class Save:
             with progress_bar("Saving checkpoint", lambda: _estimate_bytes(objects)) as count:
                 stream = dataclasses.replace(self._stream, on_progress=count)
                 for recoverable in self._recoverables:
-                    if is_streamed(recoverable) and is_sharded(recoverable.obj):
+                    if recoverable.name in sharded:
                         self._write_shards(recoverable, folder, stream)
                     else:
                         together(functools.partial(self._write, recoverable, folder, stream))
@@ -276,7 +279,7 @@ class Save:
         return {recoverable.name: recoverable.obj for recoverable in self._recoverables}
 
     def _write_shards(self, recoverable: Recoverable, folder: Path, stream: StreamOptions) -> None:
-        distributed.require_shared_save(recoverable.name, self._has_own_disks)
+        distributed.require_shared_disk(recoverable.name, self._has_own_disks)
         path = folder / f"{recoverable.name}{checkpoint.SUFFIX}"
         name, obj, hook = recoverable.name, recoverable.obj, recoverable.save_hook
         states = states_to_write(name, obj, hook, path, None, self._objects())

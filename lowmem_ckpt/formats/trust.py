@@ -42,7 +42,7 @@ def _named(entry: Any) -> tuple[str, Any]:
 
 def trusted_globals() -> dict[str, Any]:
     """By their full names, with those that the user has added here or in torch."""
-    in_torch = getattr(torch.serialization, "get_safe_globals", list)()
+    in_torch: list[Any] = getattr(torch.serialization, "get_safe_globals", list)()
     return {**dict(map(_named, in_torch)), **_added, **default_globals()}
 
 

@@ -153,6 +153,7 @@ class SettingsLoad:
         bounds = {k: v for k, v in before.items() if k in _OF_SCHEDULERS - {"prev_lr"}}
         given, then = {**bounds, **given}, {**{k: loaded[k] for k in bounds if k in loaded}, **then}
         is_cycled = "max_momentum" in loaded
+        kind: type = type(self.optimizer)
         for key, value in given.items():
             setting = _setting_of(key, given)
             if {key, setting} & set(self._keep) or key not in loaded or key == "prev_lr":
@@ -167,7 +168,7 @@ class SettingsLoad:
                     saved = loaded["initial_lr"]
                     verdict = Verdict.MOVED if "max_lr" in loaded else Verdict.CHANGED
             elif key not in then:
-                if key not in _arguments_of(type(self.optimizer)):
+                if key not in _arguments_of(kind):
                     continue  # Some optimizers count their steps in their groups.
                 if is_cycled and (key == "momentum" or (key == "betas" and value[1:] == saved[1:])):
                     continue

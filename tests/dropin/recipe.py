@@ -13,6 +13,7 @@ from tests.support import mlp
 
 PlainBrain = sb.Brain
 BRAINS = {"plain": PlainBrain, "ours": lowmem_ckpt.Brain}
+RUN_OPTIONS = {"device": "cpu", "noprogressbar": True, "distributed_backend": "gloo"}
 DATA = torch.arange(32.0).view(8, 4).sin()
 # So the second checkpoint is the best.
 ERRORS = {1: 0.5, 2: 0.2, 3: 0.3}
@@ -59,7 +60,7 @@ class Recipe:
             {"model": self.model},
             optimizer or adam(),
             dict(others),
-            {"device": "cpu", "noprogressbar": True, **dict(run_options)},
+            {**RUN_OPTIONS, **dict(run_options)},
             self.checkpointer,
         )
 

@@ -46,7 +46,8 @@ def test_only_the_test_loads_the_chosen_one(root, caplog, brain, name):
     caplog.clear()
     assert recipe.evaluate(min_key="error") == loss_of(root / name)
     (line,) = said(caplog, logging.INFO)
-    assert f"{name} (named by evaluate_from): epoch" in line
+    kind = "an average, " * (name == "CKPT+mean")
+    assert f"{name} (named by evaluate_from): {kind}epoch" in line
     assert recipe.checkpointer.recover_if_possible(min_key="error").path.name == "CKPT+2"
 
 
