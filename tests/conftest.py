@@ -21,6 +21,9 @@ IN_MEMORY = (
     "tests/crashes/test_mounts.py",
     "tests/mirror/",
     "tests/formats/test_bad_files.py",
+    "tests/dropin/test_evaluation.py",
+    "tests/dropin/test_explaining.py",
+    "tests/dropin/test_settings.py",
     "tests/brain/",
     "tests/state/test_modules.py",
     "tests/state/test_optimizers.py",
@@ -61,6 +64,8 @@ def pytest_configure(config):
 def pytest_runtest_protocol(item):
     """Unlike a fixture, this also covers the fixtures that several tests share."""
     with pytest.MonkeyPatch.context() as patch:
+        # A recipe that has run in this process leaves its seed there, and samplers would take it.
+        os.environ.pop("SB_GLOBAL_SEED", None)
         if item.nodeid.startswith(WARM):
             patch.setattr(sys, "executable", item.config.stash[_WARM_PYTHON])
         return (yield)

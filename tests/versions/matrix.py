@@ -31,6 +31,22 @@ CORE_TESTS = [
     "tests/brain/test_outputs.py",
     "tests/brain/test_preemption.py",
     "tests/brain/test_private.py",
+    "tests/cli",
+    "tests/dropin/test_background.py",
+    "tests/dropin/test_evaluation.py",
+    "tests/dropin/test_explaining.py",
+    "tests/dropin/test_settings.py",
+    "tests/formats",
+    "tests/models",
+    "tests/sharded/test_older_torch.py",
+    "tests/state",
+    "tests/store",
+    "tests/streaming",
+    "tests/test_memory.py",
+    "tests/test_package.py",
+    "tests/test_supported.py",
+    "tests/test_threads.py",
+    "tests/test_torch_private.py",
 ]
 # Or each start of Python would compile torch again.
 VARIABLES = {

@@ -7,6 +7,7 @@ import traceback
 
 import pytest
 import speechbrain
+import torch
 import torch.distributed as dist
 from packaging.version import Version
 
@@ -34,6 +35,8 @@ def on_two_nodes(folder, function):
     """Each has one rank, whose local rank is therefore 0."""
 
     def serve(rank):
+        # This rebuilds the pool that the fork has lost. Beside GPUs, autograd's threads race to.
+        torch.set_num_threads(1)
         loopback = "lo" if sys.platform == "linux" else "lo0"
         os.environ.update(RANK=str(rank), LOCAL_RANK="0", GLOO_SOCKET_IFNAME=loopback)
         dist.init_process_group("gloo", (folder / "store").as_uri(), world_size=2, rank=rank)
