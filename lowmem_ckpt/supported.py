@@ -81,5 +81,10 @@ def _release(version: str) -> tuple[float, ...]:
     return tuple(map(int, numbers[0].split("."))) if numbers else (float("inf"),)
 
 
+def speechbrain_renames_keys() -> bool:
+    """Before 1.0.1, its layers have the misspelt names. This is for code that cannot import it."""
+    return _release(SPEECHBRAIN.version() or _UNKNOWN) >= _release("1.0.1")
+
+
 def torch_is_at_least(version: str) -> bool:
     return _release(TORCH.version() or "0") >= _release(version)

@@ -55,7 +55,10 @@ def _openmp_setter() -> Callable[[int], object] | None:
 
 def default_safe_globals() -> Mapping[str, Any]:
     """What `torch.load(weights_only=True)` lets a file refer to, by name."""
-    return _weights_only_unpickler._get_allowed_globals()
+    # As later releases do. In torch 2.1 these are the classes, which warn when asked their dtype.
+    names = (kind.__name__ for kind in storage_classes().values())
+    storages = {f"torch.{name}": torch.serialization.StorageType(name) for name in names}
+    return {**_weights_only_unpickler._get_allowed_globals(), **storages}
 
 
 def rebuild_functions() -> dict[str, Any]:

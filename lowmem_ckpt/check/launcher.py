@@ -20,7 +20,8 @@ def main() -> None:
     # A driver does not survive a fork, and neither do the system libraries of macOS.
     can_fork = sys.platform == "linux" and not accelerator()
     if can_fork:
-        torch.optim.SGD([torch.zeros(1)]).zero_grad()  # The first optimizer imports for seconds.
+        # The first optimizer imports for seconds.
+        torch.optim.SGD([torch.zeros(1)], lr=1).zero_grad()
     gc.freeze()
     gc.enable()
     context = multiprocessing.get_context("fork" if can_fork else "spawn")

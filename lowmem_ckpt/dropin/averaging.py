@@ -12,7 +12,7 @@ from speechbrain.utils.checkpoints import Checkpoint
 
 from lowmem_ckpt import background
 from lowmem_ckpt.cleanup import collector_paused
-from lowmem_ckpt.dropin import devices, versions
+from lowmem_ckpt.dropin import devices, torch_load, versions
 from lowmem_ckpt.dropin.paths import checkpoint_at, is_path
 from lowmem_ckpt.dropin.ranks import guarded
 from lowmem_ckpt.errors import AnyPath, CheckpointError
@@ -158,6 +158,7 @@ def _onto_cpu(loader: Callable[..., Any]) -> Callable[[Any], Any]:
         # What the user has put into a `Checkpoint` may mean anything to the user's loader.
         if isinstance(path, Path):
             Entry.at(path).check(StreamOptions())
-        return loader(path, **options)
+        with torch_load.without_code(StreamOptions()):
+            return loader(path, **options)
 
     return load

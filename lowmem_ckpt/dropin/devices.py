@@ -17,7 +17,8 @@ from typing import Any
 import torch
 
 from lowmem_ckpt import cleanup
-from lowmem_ckpt.dropin import versions
+from lowmem_ckpt.dropin import torch_load, versions
+from lowmem_ckpt.formats.tensor_file import TensorFile
 
 # Frames of these lie between us and the line to edit, as with `run_on_main(load_collected, …)`.
 _GO_BETWEENS = {"contextlib", "lowmem_ckpt", "speechbrain", "hyperpyyaml"}
@@ -87,17 +88,11 @@ def for_speechbrain(hook: Callable[..., Any], arguments: int) -> Callable[..., A
     return ignoring_device
 
 
-def as_asked(state: Any) -> Any:
-    """Return a small object's state with its tensors where 0.5 would have loaded them."""
-    device = _given.get()
-    if not isinstance(device, str | torch.device):
-        return state
-    if isinstance(state, torch.Tensor):
-        return state.to(device)
-    if isinstance(state, dict):  # In place, since it may have attributes.
-        for key, item in state.items():
-            state[key] = as_asked(item)
-    return type(state)(map(as_asked, state)) if type(state) in (list, tuple) else state
+def load_as_asked(file: TensorFile) -> Any:
+    """Return a small object's state, with its tensors where SpeechBrain would have put them."""
+    if versions.PASSES_DEVICE:
+        return torch_load.load_onto(file, _given.get())
+    return file.load(file.index)
 
 
 def _accepts(function: Callable[..., Any], *args: Any, **kwargs: Any) -> bool:

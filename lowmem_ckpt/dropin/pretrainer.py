@@ -231,7 +231,7 @@ class _LenientStep(StateDictStep):
 
     def load(self) -> None:
         self.has_changed = True
-        load_strictly(self.obj, devices.as_asked(self.file.load(self.file.index)), strict=False)
+        load_strictly(self.obj, devices.load_as_asked(self.file), strict=False)
 
 
 class _TransferStep(StreamStep):

@@ -137,7 +137,7 @@ class StateDictStep(Step):
         self.file.verify()
 
     def load(self) -> None:
-        state_dict = devices.as_asked(self.file.load(self.file.index))
+        state_dict = devices.load_as_asked(self.file)
         self.has_changed = True
         try:
             load_strictly(self.obj, state_dict)

@@ -90,6 +90,12 @@ def _load(options: StreamOptions, f: Any, map_location: Any = None, *_: Any, **_
             raise pickle.UnpicklingError("this is no file from torch.save")
     # A hook holds its whole file anyway, and the aligner has a tensor for each utterance.
     with limits.lifted(), TensorFile(f, options) as file:
+        return load_onto(file, map_location)
+
+
+def load_onto(file: TensorFile, map_location: Any) -> Any:
+    """Place the tensors as `torch.load` does, but for those of a device that this machine lacks."""
+    with without_code(StreamOptions()):
         restore = torch_private.location_restorer(map_location)
         return file.load(file.index, functools.partial(_placed, restore))
 

@@ -17,6 +17,7 @@ from lowmem_ckpt.formats.tree import has_text_keys
 from lowmem_ckpt.state.handles import can_stream_into
 from lowmem_ckpt.state.keys import corrected, match_keys
 from lowmem_ckpt.streaming.writer import hash_each
+from lowmem_ckpt.supported import speechbrain_renames_keys
 
 # No module has this path.
 _METADATA_KEY = ".frozen"
@@ -145,6 +146,6 @@ def renamed(states: list[tuple[Any, Callable[[str], str]]]) -> OrderedDict[str, 
 
 
 def with_corrected_keys(state: Any) -> Any:
-    """Rename what each load of SpeechBrain's renames."""
+    """Rename what each load of the installed SpeechBrain renames."""
     is_misspelt = has_text_keys(state) and any(corrected(key) != key for key in state)
-    return renamed([(state, corrected)]) if is_misspelt else state
+    return renamed([(state, corrected)]) if is_misspelt and speechbrain_renames_keys() else state

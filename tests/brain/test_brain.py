@@ -9,6 +9,7 @@ from speechbrain.utils.epoch_loop import EpochCounter
 from lowmem_ckpt import Checkpointer
 from tests.sharded.ranks import on_ranks
 from tests.support import assert_same, mlp
+from tests.versions.support import IS_0_5
 
 
 class Interrupted(Exception):
@@ -69,6 +70,7 @@ def test_debug_mode_moves_the_folder(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.skipif(IS_0_5, reason="the ranks of its own checkpointer race to delete")
 def test_two_processes(tmp_path):
     assert on_ranks(2, on_each_rank, tmp_path) == ["resumed"] * 2
 

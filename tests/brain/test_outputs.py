@@ -1,11 +1,11 @@
 """Outputs are freed before backward, unless `on_fit_batch_end` might look at them."""
 
 import functools
-import weakref
 
 import pytest
 import speechbrain as sb
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import lowmem_ckpt
 from tests.brain.runs import Job, PlainBrain
@@ -15,8 +15,8 @@ from tests.support import assert_same
 class Watching:
     def compute_forward(self, batch, stage):
         logits = self.modules.model(batch[0])
-        storage = weakref.ref(logits.untyped_storage())
-        logits.register_hook(lambda _: setattr(self, "was_freed", storage() is None))
+        storage = StorageWeakRef(logits.untyped_storage())
+        logits.register_hook(lambda _: setattr(self, "was_freed", storage.expired()))
         return logits
 
     def compute_objectives(self, logits, batch, stage):

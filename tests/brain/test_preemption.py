@@ -70,7 +70,7 @@ def test_signals_during_saves(tmp_path, save, checkpointer):
             terminate()
 
     job, saves = Periodic(tmp_path / "save", None, checkpointer), []
-    job.model.register_state_dict_post_hook(signal_from_then_on)
+    job.model.register_state_dict_pre_hook(signal_from_then_on)
     job.preempted()
     assert len(saves) > save and "epoch" in metas(job)[0]
     assert {path.name[:5] for path in job.folder.iterdir()} == {"CKPT+", "PREEM"}
@@ -83,7 +83,7 @@ def test_with_saves_in_the_background(tmp_path):
 
 def test_a_failed_save_is_no_preemption(tmp_path):
     job = Job(tmp_path, at=2)
-    job.model.register_state_dict_post_hook(lambda *_: 1 / 0)
+    job.model.register_state_dict_pre_hook(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         job.fit()
     assert not list(tmp_path.iterdir())
@@ -120,7 +120,7 @@ def test_pruning_keeps_what_it_would_have_kept(tmp_path, name, checkpointer):
 def test_it_stays_until_another_is_published(tmp_path):
     first = metas(Job(tmp_path, at=2).preempted())
     job = Job(tmp_path)
-    job.model.register_state_dict_post_hook(lambda *_: 1 / 0)
+    job.model.register_state_dict_pre_hook(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         job.fit()
     assert metas(job) == first

@@ -12,13 +12,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from speechbrain.processing.features import InputNormalization
-from speechbrain.utils.checkpoints import hook_on_loading_state_dict_checkpoint
 from speechbrain.utils.epoch_loop import EpochCounter
 from speechbrain.utils.parameter_transfer import Pretrainer as PlainPretrainer
 from torch import nn
 
 from lowmem_ckpt import Checkpointer, DamagedCheckpointError, Pretrainer, load_model, torch_recovery
 from lowmem_ckpt.cli.main import main
+from lowmem_ckpt.dropin import versions
 from tests.dropin.test_frozen import adapted, skipping, step, tuned
 from tests.formats.test_files import CHANGES
 from tests.formats.test_safetensors import Tied, WithExtraState, flat_lstm, header_end
@@ -37,6 +37,7 @@ from tests.support import (
     save_state,
     trained,
 )
+from tests.torch_versions import needs_shards
 
 pytestmark = pytest.mark.filterwarnings("ignore:SpeechBrain's own averaging")
 both_outputs = pytest.mark.parametrize("output", ["out/model.safetensors", "out"])
@@ -115,15 +116,14 @@ def test_several_recoverables_get_the_keys_of_a_module_dict(export):
 
 @pytest.mark.parametrize("shard_size", ["5GB", "3kB"])
 def test_transformers_reads_it(export, shard_size):
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    config = GPT2Config(vocab_size=50, n_positions=8, n_embd=8, n_layer=2, n_head=2)
-    model = GPT2LMHeadModel(config).eval()
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=8, n_layer=2, n_head=2)
+    model = transformers.GPT2LMHeadModel(config).eval()
     config.save_pretrained("hub")
     path = save_own("run", lm=nn.ModuleDict({"model": model})).path
     export(path, "hub/model.safetensors", "--strip-prefix", "model", "--max-shard-size", shard_size)
     assert Path("hub/model.safetensors.index.json").exists() == (shard_size == "3kB")
-    loaded, problems = GPT2LMHeadModel.from_pretrained("hub", output_loading_info=True)
+    loaded, problems = transformers.GPT2LMHeadModel.from_pretrained("hub", output_loading_info=True)
     assert not any(problems.values())
     assert_same(loaded.state_dict(), model.state_dict())
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
@@ -198,7 +198,7 @@ def test_one_file_in_any_of_torchs_formats(export, output, change):
 def test_a_checkpoint_of_speechbrain_0_5(export):
     path = max((ROOT / "tests/legacy_recipe/save").iterdir())
     export(path, "model.safetensors", "--only", "model")
-    as_loaded = hook_on_loading_state_dict_checkpoint(torch.load(path / "model.ckpt"))
+    as_loaded = versions.rename_old_keys(torch.load(path / "model.ckpt"))
     assert_same(load_file("model.safetensors"), as_loaded)
 
 
@@ -215,6 +215,7 @@ def save_sharded(folder):
     return models.full(state["model"])
 
 
+@needs_shards
 def test_a_sharded_checkpoint_becomes_whole_tensors(export, tmp_path):
     expected, _ = on_ranks(2, save_sharded, tmp_path)
     path = tmp_path / "CKPT+sharded"

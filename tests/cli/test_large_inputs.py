@@ -12,6 +12,7 @@ import lowmem_ckpt
 from tests.cli.commands import Run, call, flip_weight
 from tests.support import MIB, Buffers, assert_same, run_python, save, save_own
 from tests.test_memory import extra_memory
+from tests.torch_versions import needs_torch
 
 SIZE = 80 * MIB
 
@@ -49,6 +50,7 @@ def test_memory_does_not_grow_with_the_files(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torch("2.3", "a `dcp.save` for one process")
 def test_folders_of_plain_dcp(tmp_path):
     import torch.distributed.checkpoint as dcp  # Slow, and of no use to `measure_all`.
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT
+from tests.versions.support import IS_0_5
 
 RUN = [str(Path(sys.executable).with_name("lowmem-ckpt")), "run"]
 SURROUNDINGS = """
@@ -81,7 +82,9 @@ def test_the_legacy_recipe_runs_unedited(tmp_path):
     status, output, errors = finish([*RUN, *arguments], recipe)
     assert (status, output) == (0, (recipe / "expected.txt").read_text()), errors
     # The hook, and the three calls.
-    assert re.findall(r"train\.py:(\d+): FutureWarning", errors) == ["27", "82", "59", "63"]
+    lines = re.findall(r"train\.py:(\d+): FutureWarning", errors)
+    assert lines == ([] if IS_0_5 else ["27", "82", "59", "63"])
+    assert "keep_settings" not in errors and "TypedStorage" not in errors
 
 
 def test_under_torchrun_with_a_spawned_worker(tmp_path):

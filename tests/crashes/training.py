@@ -21,7 +21,7 @@ def save_notes(notes, path):
         file.write(b"%d" % notes["extra"])
 
 
-def load_notes(notes, path, end_of_epoch):
+def load_notes(notes, path, end_of_epoch, device=None):
     notes["text"] = int(path.read_text())
     notes["extra"] = int((path.parent / "more" / "extra.bin").read_bytes())
 

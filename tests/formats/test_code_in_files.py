@@ -126,6 +126,9 @@ INDIRECT_READERS = {
     "helper": lambda *args: resume(*args, types.SimpleNamespace(), delegates),
     "subclass": lambda *args: resume(*args, OwnScheduler(0.1), OwnScheduler.load),
     "partial": lambda *a: resume(*a, NewBobScheduler(0.1), functools.partial(NewBobScheduler.load)),
+    "loader": lambda folder, _: lowmem_ckpt.average_checkpoints(
+        Checkpointer(folder).list_checkpoints(), "it", speechbrains(lambda path: torch.load(path))
+    ),
 }
 STREAMING_READERS = {
     "module": lambda *args: resume(*args, mlp()),

@@ -175,6 +175,8 @@ def test_a_random_file_gives_the_librarys_tensors_or_an_error_of_ours(tmp_path, 
         (path := tmp_path / str(number)).write_bytes(random_file(rng))
         try:
             expected = load_file(path)
+        except AttributeError:
+            continue  # The library has asked an older torch for a dtype that it lacks.
         except (SafetensorError, RuntimeError, TypeError, ValueError, OverflowError):
             with pytest.raises(CheckpointError):
                 read(path)

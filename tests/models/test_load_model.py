@@ -66,7 +66,8 @@ def test_a_meta_model_is_created_in_its_own_dtype_and_layout(write, dtype):
     assert_same(model.state_dict(), source.to(dtype).state_dict())
     assert model[0].weight.stride() == source[0].weight.stride()
     inputs = torch.randn(3, 4, dtype=dtype)
-    assert torch.equal(model[2](inputs)[0], source[2](inputs)[0])
+    with torch.backends.mkldnn.flags(enabled=False):  # That of torch 2.1 may have no bfloat16.
+        assert torch.equal(model[2](inputs)[0], source[2](inputs)[0])
 
 
 def test_a_live_model_is_overwritten_in_place(write):
@@ -229,7 +230,7 @@ NORMS = [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm]
 @pytest.mark.parametrize("built_with", NORMS)
 def test_either_weight_norm_loads_into_either(write, saved_with, built_with):
     source = nn.Sequential(saved_with(nn.Linear(3, 2)))
-    model = nn.Sequential(built_with(nn.Linear(3, 2, device="meta")))
+    model = nn.Sequential(built_with(nn.Linear(3, 2))).to("meta")
     load_model(model, write(source))
     assert torch.equal(model(torch.ones(3)), source(torch.ones(3)))
 

@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch import nn
 
 from lowmem_ckpt.formats.dcp.dtensors import is_dtensor
+from lowmem_ckpt.supported import torch_is_at_least
 
 # FSDP2 calls these on the CPU too, whose streams lack them in torch 2.6.
 for _name in ("record_event", "wait_event"):
@@ -53,8 +54,10 @@ def shard(model, how="fsdp"):
     if how in ("tp", "fsdp+tp"):
         parallelize_module(model.block, tensor, {"0": ColwiseParallel(), "2": RowwiseParallel()})
     if how in ("fsdp", "hsdp", "fsdp+tp"):
-        fully_shard(model.block, mesh=data)
-        fully_shard(model, mesh=data)
+        # On the CPU, torch 2.6 takes a second gathering for a change, and refuses the backward.
+        options = {} if torch_is_at_least("2.7") else {"reshard_after_forward": False}
+        fully_shard(model.block, mesh=data, **options)
+        fully_shard(model, mesh=data, **options)
     return model
 
 

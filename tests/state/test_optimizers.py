@@ -7,6 +7,7 @@ import torch
 from torch import nn, optim
 
 from lowmem_ckpt import CheckpointMismatchError, DamagedCheckpointError
+from lowmem_ckpt.supported import torch_is_at_least
 from tests.support import (
     assert_same,
     flip_bit,
@@ -66,6 +67,8 @@ def state_tensors(optimizer):
 @pytest.mark.parametrize("is_live", [False, True], ids=["fresh", "live"])
 @pytest.mark.parametrize(("kind", "options"), list(every_optimizer()))
 def test_training_goes_on_bit_for_bit(tmp_path, kind, options, is_live, dtype):
+    if options.get("fused") and dtype is torch.bfloat16 and not torch_is_at_least("2.7"):
+        pytest.skip("fused SGD of torch 2.6 gives different results for equal states")
     saved_model, saved = make(kind, options, dtype)
     train(saved_model, saved)
     save(tmp_path, model=saved_model, optimizer=saved)

@@ -16,6 +16,7 @@ from tests.support import (
     snapshot,
     train,
 )
+from tests.torch_versions import needs_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:SpeechBrain's own averaging")
 
@@ -65,6 +66,7 @@ def test_another_order_trains_on_alike(tmp_path, make, order, steps, file_format
     assert_same(model.state_dict(), saved_model.state_dict())
 
 
+@needs_torch("2.6", "`param_names`")
 def test_groups_take_their_settings_and_names_along(tmp_path, caplog):
     def grouped(model, order, rates):
         named = list(model.named_parameters())

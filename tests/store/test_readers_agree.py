@@ -11,13 +11,14 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from speechbrain.utils.checkpoints import KEYS_MAPPING
+from speechbrain.utils import checkpoints
 
 import lowmem_ckpt
 from lowmem_ckpt import Checkpointer, CheckpointError
 from tests.cli.commands import Run, call, contents, flip_weight, last_weight
 from tests.storage_calls import failing
 from tests.support import PlainCheckpointer, assert_same, mlp, snapshot
+from tests.torch_versions import needs_renaming
 
 READERS = {}
 
@@ -292,11 +293,12 @@ def test_list_tells_the_best_from_the_one_that_training_resumes_from(tmp_path):
 
 
 @each_reader
+@needs_renaming
 def test_keys_as_speechbrain_once_spelt_them(tmp_path, read):
     def build(names):
         return torch.nn.Sequential(torch.nn.ModuleDict({name[1:]: mlp() for name in names}))
 
-    old, new = build(KEYS_MAPPING), build(KEYS_MAPPING.values())
+    old, new = build(checkpoints.KEYS_MAPPING), build(checkpoints.KEYS_MAPPING.values())
     read(Checkpointer(tmp_path, {"model": old}).save_checkpoint(), new)
     assert_same(list(new.parameters()), list(old.parameters()))
 

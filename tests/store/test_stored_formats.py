@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from speechbrain.lobes.models.transformer.Transformer import TransformerDecoderLayer
-from speechbrain.nnet.adapters import AdaptedModel, LoRA
 from speechbrain.nnet.schedulers import NewBobScheduler
 from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
 from speechbrain.utils.epoch_loop import EpochCounter
@@ -103,7 +102,10 @@ def version_2_objects():
     base = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2, affine=False))
     for parameter in base.parameters():
         parameter.data.fill_(0.5)
-    adapted = AdaptedModel(base, LoRA, target_layers=["0"], adapter_kwargs={"rank": 1})
+    adapters = pytest.importorskip("speechbrain.nnet.adapters")
+    adapted = adapters.AdaptedModel(
+        base, adapters.LoRA, target_layers=["0"], adapter_kwargs={"rank": 1}
+    )
     return {**recoverables(tied), "adapted": adapted}
 
 

@@ -24,13 +24,14 @@ ENVIRONMENTS = {
     "middle": ("3.12.2", "speechbrain==1.0.3 torch==2.6.0 torchaudio==2.6.0 huggingface_hub<1"),
     "newest": ("3.13", "speechbrain torch torchaudio"),
 }
-FOR_TESTS = "accelerate packaging pytest pytest-xdist soundfile"
+FOR_TESTS = "accelerate obstore packaging pytest pytest-xdist soundfile"
 CORE_TESTS = [
     "tests/versions/test_installed.py",
     "tests/brain/test_brain.py",
     "tests/brain/test_outputs.py",
     "tests/brain/test_preemption.py",
     "tests/brain/test_private.py",
+    "tests/check/test_check.py::test_a_sound_recipe_is_exact_and_its_mirror_gets_no_request",
     "tests/cli",
     "tests/dropin/test_background.py",
     "tests/dropin/test_evaluation.py",

@@ -14,6 +14,7 @@ import soundfile
 import speechbrain as sb
 import torch
 import torch.distributed as dist
+from speechbrain.lobes.models.transformer.Transformer import TransformerDecoderLayer
 from speechbrain.processing.features import InputNormalization
 from speechbrain.utils import checkpoints as plain
 from speechbrain.utils.distributed import main_process_only, run_on_main
@@ -201,6 +202,15 @@ def test_the_legacy_recipe(tmp_path, monkeypatch, capsys, way):
     assert bool(of_device) == (way == "installed" and not IS_0_5)
 
 
+def test_the_commands_write_keys_that_this_version_loads(tmp_path):
+    layer = torch.nn.Sequential(TransformerDecoderLayer(4, 1, 3))
+    path = str(save_own(tmp_path / "save", model=layer).path)
+    assert main(["export", path, str(tmp_path / "export")]) == 0
+    assert main(["average", path, "--output", str(tmp_path / "mean.ckpt")]) == 0
+    for file in ("export/model.ckpt", "mean.ckpt"):
+        assert_same(torch.load(tmp_path / file), layer.state_dict())
+
+
 def test_migrate_speaks_of_the_installed_version(tmp_path, capsys):
     script = tmp_path / "train.py"
     script.write_text(
@@ -312,10 +322,11 @@ class TestOnAGpuOf200MiB:
         assert torch.equal(model.weight.cpu(), saved)
 
     @pytest.mark.parametrize("kind", [plain.Checkpointer, lowmem_ckpt.Checkpointer])
-    def test_tensors_of_hooks_arrive_on_the_given_device(self, tmp_path, kind):
+    @pytest.mark.parametrize("device", [torch.device("cuda:1"), {"cuda:0": "cuda:1"}, None])
+    def test_tensors_of_hooks_arrive_on_the_given_device(self, tmp_path, kind, device):
         class Average:
             def __init__(self):
-                self.state = {"values": [torch.ones(2)]}
+                self.state = {"values": [torch.ones(2, device="cuda:0")]}
 
             def state_dict(self):
                 return self.state
@@ -324,8 +335,9 @@ class TestOnAGpuOf200MiB:
                 self.state = state
 
         objects = {"norm": InputNormalization(), "average": Average()}
+        objects["norm"].glob_mean = torch.ones(2, device="cuda:0")
         hooks = {"average": plain.torch_recovery}, {"average": plain.torch_save}
         (checkpointer := kind(tmp_path, objects, *hooks)).save_checkpoint()
-        checkpointer.recover_if_possible(device=torch.device("cuda:1"))
+        checkpointer.recover_if_possible(device=device)
         tensors = objects["norm"].glob_mean, objects["average"].state["values"][0]
-        assert [str(tensor.device) for tensor in tensors] == ["cuda:1"] * 2
+        assert [str(tensor.device) for tensor in tensors] == ["cuda:1" if device else "cuda:0"] * 2

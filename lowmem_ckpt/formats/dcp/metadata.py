@@ -19,11 +19,14 @@ if TYPE_CHECKING:
     from lowmem_ckpt.formats.dcp.folder import Files
 
 _DCP = "torch.distributed.checkpoint"
+_SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor.metadata"
 # All that DCP itself puts there. None of them is made: each stays a `Call` of its name.
 _KNOWN = {
     *(f"{_DCP}.metadata.{kind}StorageMetadata" for kind in ("Bytes", "Chunk", "Tensor")),
     *(f"{_DCP}.metadata.{name}" for name in ("Metadata", "MetadataIndex", "StorageMeta")),
     *(f"{_DCP}.metadata.{name}" for name in ("TensorProperties", "_MEM_FORMAT_ENCODING")),
+    # Where torch 2.1 has those two.
+    *(f"{_SHARDED_TENSOR}.{name}" for name in ("TensorProperties", "MEM_FORMAT_ENCODING")),
     *(f"pathlib.{m}{system}Path" for m in ("", "_local.") for system in ("Posix", "Windows")),
     f"{_DCP}.filesystem._StorageInfo",
     "torch.serialization._get_layout",
