@@ -87,6 +87,7 @@ class Checkpointer(checkpoints.Checkpointer):
         environment variables apply.
     keep_settings : list of str
         Settings of the optimizers that a load leaves alone, like ["weight_decay", "lr"].
+        "encoder_opt.lr" is that of one optimizer alone.
     evaluate_from : path
         The checkpoint that `Brain.evaluate` loads. Such a test saves and deletes nothing.
 

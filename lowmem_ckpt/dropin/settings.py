@@ -17,6 +17,7 @@ from lowmem_ckpt.dropin.versions import if_main_process
 from lowmem_ckpt.errors import CheckpointError, printable
 from lowmem_ckpt.formats import skimming
 from lowmem_ckpt.state import schedulers, starting_settings
+from lowmem_ckpt.state.mismatch import OTHER_OPTIMIZER
 from lowmem_ckpt.state.settings_load import Finding, SettingsLoad, Verdict
 from lowmem_ckpt.state.starting_settings import ADDED, History, groups_of, history_of
 from lowmem_ckpt.store.checkpoint import PREFIX, SUFFIX
@@ -52,6 +53,11 @@ class Settings:
         self._histories: dict[str, History] = {}
         self._said: set[object] = set()
 
+    def keep_of(self, optimizer: str) -> list[str]:
+        """`lr` is for every optimizer, and `encoder_opt.lr` for the one of that name."""
+        parts = (name.rpartition(".") for name in self.keep)
+        return [setting for owner, _, setting in parts if owner in ("", optimizer)]
+
     def watch(self, objects: Mapping[str, Any], may_have_trained: bool = False) -> None:
         """Call this as early as an optimizer can be seen."""
         for name, optimizer in _optimizers(objects).items():
@@ -66,18 +72,19 @@ class Settings:
     def saving(self, objects: Mapping[str, Any]) -> Iterator[None]:
         self.watch(objects, may_have_trained=True)
         with contextlib.ExitStack() as stack:
-            for optimizer in _optimizers(objects).values():
+            for name, optimizer in _optimizers(objects).items():
                 history = history_of(optimizer)
                 history.is_fresh = False
-                start = dataclasses.replace(history.start, kept=self.keep)
+                start = dataclasses.replace(history.start, kept=self.keep_of(name))
                 stack.enter_context(starting_settings.noting(optimizer, start))
             yield
 
-    def check_names(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+    def check_names(self, optimizers: Mapping[str, torch.optim.Optimizer]) -> None:
         """It is no error, since a later stage may have an optimizer of another kind."""
-        known = {key for o in optimizers for group in groups_of(o) for key in map(str, group)}
-        known -= {"params", "param_names"}
+        pairs = {(n, str(k)) for n, o in optimizers.items() for g in groups_of(o) for k in g}
+        pairs = {pair for pair in pairs if pair[1] not in ("params", "param_names")}
         for name in self.keep:
+            known = {f"{owner}.{key}" if "." in name else key for owner, key in pairs}
             if known and name not in known and self.is_news(name):
                 logger.warning(
                     'keep_settings names "%s", which no optimizer has. Their settings are %s.%s',
@@ -103,11 +110,14 @@ class Keeper:
         settings.watch(objects)
         optimizers = _optimizers(objects)
         if not purpose.evaluates:
-            settings.check_names(optimizers.values())
+            settings.check_names(optimizers)
             for optimizer in optimizers.values():
                 history_of(optimizer).note_loading(optimizer)
-        self._loads = {name: SettingsLoad(o, settings.keep) for name, o in optimizers.items()}
-        self._rates = schedulers.HeldRates(self._in_recipe if "lr" in settings.keep else ())
+        self._loads = {
+            name: SettingsLoad(o, settings.keep_of(name)) for name, o in optimizers.items()
+        }
+        keeps_a_rate = any(name.rpartition(".")[2] == "lr" for name in settings.keep)
+        self._rates = schedulers.HeldRates(self._in_recipe if keeps_a_rate else ())
 
     def guarding(self) -> contextlib.AbstractContextManager[None]:
         def put_back() -> None:
@@ -128,7 +138,7 @@ class Keeper:
             if name in checkpoint.paramfiles:
                 findings = load.finish()
                 replaced |= load.replaced_rates
-                if findings and not self._purpose.evaluates and if_main_process():
+                if not self._purpose.evaluates and if_main_process():
                     self._report(name, load, self._weighed(findings, checkpoint, name))
         self._rates.keep_bases()
         if followed := self._rates.follow(replaced):
@@ -143,37 +153,56 @@ class Keeper:
         return findings
 
     def _report(self, name: str, load: SettingsLoad, findings: list[Finding]) -> None:
-        groups, afterwards = len(groups_of(load.optimizer)), ""
+        if load.has_changed_kind and self._settings.is_news((name, "kind")):
+            logger.warning(
+                '"%s" is %s here, and has got the settings of another kind of optimizer. %s',
+                *(name, type(load.optimizer).__name__, OTHER_OPTIMIZER),
+            )
+        groups, driven = len(groups_of(load.optimizer)), {}
         for finding in (f for f in findings if f.key == "lr" and f.verdict is Verdict.CHANGED):
-            if scheduler := schedulers.computing_from(finding.given, self._in_recipe):
+            scheduler = schedulers.computing_from(finding.given, self._in_recipe)
+            # One that has never moved the rate may be of no use in this recipe.
+            if scheduler and finding.in_use != finding.saved:
                 load.accept(finding)
-                kind = type(scheduler).__name__
-                afterwards = f" {kind} has the new rate, and will go by that from its next step."
+                driven[finding.place] = type(scheduler).__name__
         news = {f.key for f in findings if self._settings.is_news((name, f.key, repr(f.given)))}
         findings = [finding for finding in findings if finding.key in news]
+        if delayed := [f for f in findings if f.key == "lr" and f.place in driven]:
+            logger.warning(
+                'In "%s", %s. %s has the new rate, and will go by that from its next step.',
+                *(name, _listed(delayed, groups), driven[delayed[0].place]),
+            )
+            findings = [finding for finding in findings if finding not in delayed]
         if kept := [f for f in findings if f.verdict is Verdict.KEPT]:
             logger.info('"%s" keeps its own settings: %s.', name, _listed(kept, groups))
+        if restarted := [finding for finding in findings if finding.verdict is Verdict.RESTARTED]:
+            logger.warning(
+                '"%s" goes back to a setting that you have not changed, and training had moved: '
+                "%s. If you did not mean that, take it out of keep_settings.",
+                *(name, _listed(restarted, groups)),
+            )
         if dropped := [f for f in findings if f.verdict in (Verdict.CHANGED, Verdict.DIFFERS)]:
             is_certain = all(finding.verdict is Verdict.CHANGED for finding in dropped)
             logger.warning(
                 '"%s" goes on with the checkpoint\'s settings: %s. %s, give the checkpointer '
-                "keep_settings=%s.%s",
+                "keep_settings=%s.",
                 name,
                 _listed(dropped, groups),
                 "To use your new values" if is_certain else "If you have changed them",
-                self._remedy(dropped),
-                afterwards,
+                self._remedy(name, dropped),
             )
         if moved := [f for f in findings if f.verdict is Verdict.MOVED]:
             logger.info(
                 '"%s" goes on at the rate that training had reached: %s. This checkpoint does not '
                 "tell which rate its run began with. If you have changed that, use "
                 "keep_settings=%s.",
-                *(name, _listed(moved, groups), self._remedy(moved)),
+                *(name, _listed(moved, groups), self._remedy(name, moved)),
             )
 
-    def _remedy(self, findings: Sequence[Finding]) -> str:
-        names = dict.fromkeys([*self._settings.keep, *(finding.setting for finding in findings)])
+    def _remedy(self, optimizer: str, findings: Sequence[Finding]) -> str:
+        """It must not take another optimizer's rate back to its start."""
+        owner = f"{optimizer}." if len(self._loads) > 1 else ""
+        names = dict.fromkeys([*self._settings.keep, *(owner + f.setting for f in findings)])
         return "[" + ", ".join(f'"{name}"' for name in names) + "]"
 
 
@@ -190,7 +219,7 @@ def _listed(findings: Sequence[Finding], groups: int) -> str:
         given, saved, in_use = map(_shown, (first.given, first.saved, first.in_use))
         text = f"{'lr' if key == 'initial_lr' else key} is {given} here"
         text += f" and {saved} in the checkpoint"
-        if first.verdict is not Verdict.KEPT and in_use != saved:
+        if first.verdict not in (Verdict.KEPT, Verdict.RESTARTED) and in_use != saved:
             text += f" (which training has moved to {in_use})"
         if groups > 1:
             text += f", in group {first.place}" + (f" and {len(others)} more" if others else "")

@@ -15,6 +15,10 @@ REBUILD = (
     "Build it as it was when it was saved. To start a changed model from these weights, train in a "
     "new folder, load them with a `Pretrainer`, and name the changed layers in its `skip=`."
 )
+OTHER_OPTIMIZER = (
+    "To go on with another optimizer, train in a new folder, and load the weights with a "
+    "`Pretrainer`."
+)
 
 
 def mismatch(

@@ -17,7 +17,13 @@ from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.formats.tree import Call, as_stored_tensor, substitute
 from lowmem_ckpt.state import optimizer_state
 from lowmem_ckpt.state.handles import Content, Handle, Loading
-from lowmem_ckpt.state.mismatch import as_mismatch, is_torch_complaint, mismatch
+from lowmem_ckpt.state.mismatch import (
+    OTHER_OPTIMIZER,
+    REBUILD,
+    as_mismatch,
+    is_torch_complaint,
+    mismatch,
+)
 from lowmem_ckpt.state.module_check import has_own_loader, load_strictly
 from lowmem_ckpt.state.optimizer_state import (
     CPU,
@@ -51,7 +57,7 @@ def check_optimizer(file: TensorFile, optimizer: torch.optim.Optimizer, name: st
     if _decides_for_itself(optimizer):
         return
     if problems := optimizer_state.find_problems(file, optimizer):
-        raise mismatch(file.path, name, problems)
+        raise mismatch(file.path, name, problems, f"{REBUILD} {OTHER_OPTIMIZER}")
 
 
 def restore_optimizer(file: TensorFile, optimizer: torch.optim.Optimizer, name: str) -> None:

@@ -36,6 +36,8 @@ _SHAPING = ("amsgrad", "capturable", "centered", "fused", "momentum")
 
 class Verdict(enum.Enum):
     KEPT = enum.auto()
+    # It is kept, though the user has not changed it. So what training had moved it to is lost.
+    RESTARTED = enum.auto()
     # The user has changed it, and the checkpoint's value has won.
     CHANGED = enum.auto()
     # The checkpoint does not tell how its run began. Nothing in it shows that training moves this.
@@ -68,6 +70,8 @@ class SettingsLoad:
         self._in_file: Groups = []
         # The rates that were loaded, and those that have taken their places.
         self.replaced_rates: dict[float, float] = {}
+        # Whether the recipe has changed the optimizer's class, and not just gone to its next stage.
+        self.has_changed_kind = False
 
     def read(self, index: Any, places: list[int]) -> None:
         """Take the file's note. `places` has the live position of each of its groups."""
@@ -96,7 +100,10 @@ class SettingsLoad:
         given = history.given.get(note.moment, history.given[ADDED])
         loaded, findings = settings_of(self.optimizer), []
         start = Start(note.moment, [dict(note.group(n)) for n in range(len(groups))])
-        if len(groups) == len(self._before) and not self._is_of_another_stage(given, loaded):
+        is_comparable = len(groups) == len(self._before) and not self._is_of_another_stage(given)
+        if is_comparable and self._is_of_another_kind(given, loaded):
+            self.has_changed_kind = any(note.groups) and not (note.stages or history.start.stages)
+        elif is_comparable:
             for place, group in enumerate(groups):
                 mine = given[place] if place < len(given) else {}
                 dropped = list(self._compare(place, mine, loaded[place]))
@@ -110,13 +117,16 @@ class SettingsLoad:
         """Count a change as made, since something else than the load puts it into effect."""
         self._history.start.groups[finding.place][finding.key] = finding.given
 
-    def _is_of_another_stage(self, given: Groups, loaded: Groups) -> bool:
+    def _is_of_another_stage(self, given: Groups) -> bool:
         """A recipe with two stages first loads the second one's file into the first optimizer."""
         if given != self._note.groups:
             for stage in self._note.stages:
                 moment = LOADING if LOADING in stage and LOADING in self._history.given else ADDED
                 if stage.get(moment) == self._history.given[moment]:
                     return True
+        return False
+
+    def _is_of_another_kind(self, given: Groups, loaded: Groups) -> bool:
         ours = set(getattr(self.optimizer, "defaults", ()))
         theirs = {key for group in self._in_file or loaded for key in group}
         theirs -= {"params", "param_names", *_OF_SCHEDULERS}
@@ -140,7 +150,8 @@ class SettingsLoad:
             elif "lr" in keys and "initial_lr" in group:
                 group["initial_lr"] = before.get("initial_lr", before["lr"])
             if (kept := plain(group.get(setting))) != loaded:
-                findings.append(Finding(Verdict.KEPT, setting, setting, place, kept, loaded, kept))
+                verdict = Verdict.RESTARTED if is_as_then else Verdict.KEPT
+                findings.append(Finding(verdict, setting, setting, place, kept, loaded, kept))
                 if setting == "lr" and _is_number(loaded) and _is_number(kept):
                     self.replaced_rates[loaded] = kept
         return findings
@@ -173,9 +184,11 @@ class SettingsLoad:
                 if is_cycled and (key == "momentum" or (key == "betas" and value[1:] == saved[1:])):
                     continue
                 verdict = Verdict.MOVED if key == "lr" and "prev_lr" in loaded else Verdict.DIFFERS
-            # An optimizer may insist on its own value, as AdamW does on its kind of decay.
-            in_file = plain(self._in_file[place].get(key)) if self._in_file else None
-            if value != saved and not (value == loaded[key] != in_file):
+            # An optimizer may insist on its own value, as AdamW does on its kind of decay. And
+            # the default of a switch such as `fused` is None in one torch, and False in another.
+            is_in_effect = value == loaded[key] or not (value or loaded[key])
+            # A schedule may merely be passing the new rate.
+            if value != saved and (key == "lr" or not is_in_effect):
                 # One cycle has three bounds, and the user has set only its highest.
                 if key in ("initial_lr", "min_lr") and given.get("max_lr") != then.get("max_lr"):
                     continue

@@ -7,7 +7,7 @@ import pytest
 import torch
 from speechbrain.nnet import schedulers
 from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
-from torch.optim import SGD, Adam, lr_scheduler
+from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
 from lowmem_ckpt import Checkpointer, CheckpointMismatchError
 from tests.dropin.recipe import BRAINS, Recipe, adam, said
@@ -18,6 +18,7 @@ from tests.support import (
     load_plainly,
     mlp,
     record_start,
+    save_own,
     train,
     trained,
 )
@@ -75,6 +76,8 @@ SCHEDULES = {
     "warm-up": of_speechbrain(lambda lr: schedulers.LinearWarmupScheduler(lr, 10, 20)),
     "own code": lambda lr: {"hooks": Halving},
 }
+if not callable(schedulers.LinearWarmupScheduler(1, 1, 2)):  # Before SpeechBrain 1.1.
+    del SCHEDULES["warm-up"]
 
 
 def run(root, schedule, epochs, lr=0.01, **options):
@@ -115,11 +118,12 @@ def test_a_changed_rate_is_named(tmp_path, caplog, schedule, plain):
     run(tmp_path, schedule, 3, lr=0.003)
     cannot_tell = plain and schedule in ("new bob", "noam", "warm-up", "own code")
     lines = said(caplog, logging.INFO if cannot_tell else logging.WARNING)
-    (line,) = [line for line in lines if 'keep_settings=["lr"]' in line]
-    assert "lr is 0.003 here" in line and ("does not tell" in line) == cannot_tell
+    (line,) = [line for line in lines if "lr is 0.003 here" in line]
+    assert ("does not tell" in line) == cannot_tell
     assert cannot_tell or "and 0.01 in the checkpoint" in line
     # This one does not save its base rate, so the change takes effect after all.
-    assert ("NoamScheduler has the new rate" in line) == (schedule == "noam" and not plain)
+    is_in_effect = schedule == "noam" and not plain
+    assert ("NoamScheduler has the new rate" if is_in_effect else 'keep_settings=["lr"]') in line
     run(tmp_path, schedule, 4, lr=0.003)
     is_over = cannot_tell or schedule == "noam" or (plain and schedule == "none")
     assert len(said(caplog)) == (not is_over)
@@ -319,3 +323,44 @@ def test_wrong_names(tmp_path, caplog):
     for wrong in (True, {"lr": 0.1}, [0.1], ["params"]):
         with pytest.raises(ValueError, match="keep_settings must name"):
             Checkpointer(tmp_path, keep_settings=wrong)
+
+
+def test_the_advice_leaves_another_optimizers_schedule_alone(tmp_path, caplog):
+    def resume(rate, **options):
+        model = mlp()
+        pair = {"first": Adam(model[0].parameters(), rate), "second": Adam(model[2].parameters())}
+        (checkpointer := Checkpointer(tmp_path, pair, **options)).recover_if_possible()
+        rates = [optimizer.param_groups[0]["lr"] for optimizer in pair.values()]
+        for optimizer in pair.values():
+            optimizer.param_groups[0]["lr"] /= 2
+        checkpointer.save_and_keep_only()
+        return rates, said(caplog)
+
+    resume(0.1)
+    _, (warning,) = resume(0.3)
+    assert 'keep_settings=["first.lr"]' in warning
+    assert resume(0.3, keep_settings=["first.lr"]) == ([0.3, 0.00025], [])
+    rates, (warning,) = resume(0.3, keep_settings=["lr"])
+    assert rates == [0.15, 0.001] and '"second" goes back to a setting that you have not' in warning
+    assert 'Did you mean "first.lr"?' in resume(0.3, keep_settings=["frist.lr"])[1][0]
+
+
+def test_a_scheduler_that_is_not_in_use_does_not_end_the_warning(tmp_path, caplog):
+    for epochs, rate in enumerate([0.01, 0.002, 0.002], 1):
+        others = {"unused": schedulers.NoamScheduler(rate, 10)}
+        assert Recipe(tmp_path, epochs, optimizer=adam(rate), others=others).fit().rates[0] == 0.01
+        assert ['keep_settings=["lr"]' in line for line in said(caplog)] == [True] * (epochs > 1)
+
+
+def test_what_is_in_effect_anyway_causes_no_warning(tmp_path, caplog):
+    Recipe(tmp_path, 1, optimizer=adam(fused=False)).fit()
+    for epochs in (2, 3):
+        Recipe(tmp_path, epochs, optimizer=functools.partial(AdamW, lr=0.01, weight_decay=0)).fit()
+        assert not said(caplog)
+
+
+def test_another_kind_of_optimizer_is_named(tmp_path, caplog):
+    save_own(tmp_path, optimizer=SGD(mlp().parameters(), lr=0.1))
+    load(tmp_path, optimizer=AdamW(mlp().parameters()))
+    (warning,) = said(caplog)
+    assert "is AdamW here, and has got the settings of another kind" in warning
