@@ -1,5 +1,6 @@
 """Tells the user what a load takes and why, or why it takes nothing. One rank speaks for all."""
 
+import contextlib
 import difflib
 import logging
 import shlex
@@ -14,8 +15,9 @@ from speechbrain.utils.epoch_loop import EpochCounter
 
 from lowmem_ckpt.dropin.purpose import Purpose
 from lowmem_ckpt.dropin.versions import if_main_process
-from lowmem_ckpt.errors import printable
-from lowmem_ckpt.storage.urls import absolute
+from lowmem_ckpt.errors import CheckpointError, printable
+from lowmem_ckpt.storage.urls import absolute, is_url
+from lowmem_ckpt.store import rollbacks
 from lowmem_ckpt.store.checkpoint import StoredCheckpoint
 from lowmem_ckpt.store.retention import Order, is_average
 from lowmem_ckpt.tools.choosing import why_none
@@ -132,4 +134,7 @@ def report_finished(cause: str) -> None:
 
 def way_back(good: Path) -> str:
     command = f"lowmem-ckpt rollback {shlex.quote(str(good))}"
+    with contextlib.suppress(CheckpointError, OSError):
+        if not is_url(good) and rollbacks.read(good.parent)[0].has_request(good.name):
+            command += " --again"
     return f"To go on from the last good checkpoint, and set the later ones aside, run `{command}`."

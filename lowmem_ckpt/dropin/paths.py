@@ -61,6 +61,8 @@ def checkpoint_for(given: AnyPath | Checkpoint, root: Path, scan: Scan) -> Check
 
 def _typed(given: AnyPath) -> Path:
     """No shell has expanded what a YAML holds."""
+    if not os.fspath(given):
+        raise CheckpointError("The path of the checkpoint is empty.")
     return path_of(given) if is_url(given) else Path(os.path.expanduser(given))
 
 

@@ -119,6 +119,9 @@ class Log:
         undone = {rollback.restores for rollback in self if rollback.is_undo}
         return [rollback for rollback in self if not (rollback.is_undo or rollback.id in undone)]
 
+    def has_request(self, request: str) -> bool:
+        return any(request in rollback.requests for rollback in self.in_force())
+
     def beyond(self, other: "Log") -> list[Rollback]:
         return [rollback for rollback in self if rollback != other.by_id.get(rollback.id)]
 

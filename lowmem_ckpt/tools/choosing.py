@@ -227,7 +227,7 @@ def _candidates(path: Path, count: int | None) -> list[StoredCheckpoint]:
         raise UsageError(f"{path} is one file. Name checkpoints, and their recoverable in --only.")
     if is_one_checkpoint(path):
         return [health.scan_one(path)]
-    checkpoints = checkpoints_in(path)
+    checkpoints = checkpoints_in(path := folder_of_run(path) or path)
     if not count:
         raise UsageError(f"Choose among the checkpoints in {path} with --latest N or --best N.")
     return [checkpoint for checkpoint in checkpoints if not is_average(checkpoint)]

@@ -30,7 +30,7 @@ def find(paths: Sequence[Path], is_recursive: bool) -> list[Path]:
         for folder in below:
             found.setdefault(storage.resolve(folder), folder)
     if not found:
-        raise UsageError("There are no checkpoints at any depth.")
+        raise UsageError("There are no checkpoints at any depth. Links are not followed.")
     return list(found.values())
 
 

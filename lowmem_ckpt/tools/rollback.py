@@ -37,21 +37,30 @@ def roll_back(path: Path, order: Order | None, again: bool) -> Outcome:
     """`path` is a checkpoint or, with an `order`, a run's folder."""
     if order and (root := choosing.folder_of_run(path)):
         request = f"{'lowest' if order.lowest_first else 'highest'} {order.by}"
+    elif order and not (choosing.is_one_file(path) or choosing.is_one_checkpoint(path)):
+        raise UsageError(choosing.none_in(path))
     else:
         path, order = _named(path), None
         root = run_of(path)
         request = path.relative_to(root).as_posix()
     run = _Run(root)
     # Before the path is looked at, since training may have pruned that checkpoint by now.
-    if not again and any(request in rollback.requests for rollback in run.log.in_force()):
+    if not again and run.log.has_request(request):
         return run.finish()
+    if order and order is not LATEST and run.has_mirror:
+        raise UsageError(
+            f"{root} has a mirror, which may hold better checkpoints. Give the mirror's URL in the "
+            "place of the folder, or name one checkpoint."
+        )
     _await_saves(root)
     target = choosing.best_in(root, order) if order else _checkpoint_at(path, run)
     _require_resumable(target, root)
     unixtime, number = float(target.meta["unixtime"]), run.log.next_number
-    if target.path.parent == root:
+    # One that was moved back by hand still counts as set aside.
+    shelf = run.log.aside.get(Identity.of(target.path, target.meta))
+    if target.path.parent == root and not shelf:
         rollback = Rollback(number, unixtime)
-    elif earlier := run.log.by_id.get(target.path.parent.name):
+    elif earlier := run.log.by_id.get(shelf or target.path.parent.name):
         rollback = Rollback(number, earlier.after, earlier.id, unixtime)
     else:
         raise UsageError(f"{root} has no note of the rollback that set {target.path} aside.")
@@ -72,7 +81,9 @@ def undo(root: Path) -> Outcome:
     if not (in_force := run.log.in_force()):
         raise UsageError(f"There is no rollback to undo in {root}.")
     _await_saves(root)
-    last = in_force[-1]
+    # Pass over those that have moved nothing, unless they may have done so in the mirror.
+    acting = [r for r in in_force if r.set_aside or r.restores or run.has_mirror]
+    last = (acting or in_force)[-1]
     since = [i for i in run.identities() if last.covers(i) and i not in run.log.aside]
     shelf = root / shelves.FOLDER / last.id
     if since and not any(stored.path.parent == shelf for stored in shelves.set_aside(root)):
@@ -190,7 +201,8 @@ def _require_resumable(target: StoredCheckpoint, root: Path) -> None:
     latest = choosing.best_first(health.scan(root), LATEST)[:1]
     if lacking := {n for c in latest for n in health.essentials(c)} - health.essentials(target):
         logger.warning(
-            "%s has no %s, so training may not be able to go on from it.",
+            "%s has no %s. To train on without that, give the checkpointer "
+            "allow_partial_load=True. Otherwise undo this, and choose another checkpoint.",
             *(target.path, ", ".join(sorted(lacking))),
         )
 

@@ -1,5 +1,7 @@
 import itertools
 import os
+import re
+import shlex
 import shutil
 import threading
 
@@ -176,3 +178,36 @@ def test_the_stored_example(root):
     shutil.copytree(ROOT / "tests/store/rollback_1", root)
     assert not call("rollback", root / "CKPT+1", "--json").json["has_acted"]
     assert call("rollback", "--undo", root, "--json").json["resume"] == str(root / "CKPT+2")
+
+
+def test_undo_passes_over_a_rollback_that_has_moved_nothing(root):
+    call("rollback", save(root, 1, 2, 3)[0])
+    call("rollback", root, "--min-key", "step")
+    save(root, 4)
+    call("rollback", "--undo", root)
+    assert listed_steps(root) == [1, 2, 3]
+
+
+def test_checkpoints_that_were_moved_back_by_hand(root):
+    paths = save(root, 1, 2, 3, 4)
+    call("rollback", paths[0])
+    for path in list(root.glob("set-aside/*/CKPT*")):
+        path.rename(root / path.name)
+    call("rollback", paths[2])
+    assert (listed_steps(root), steps_anywhere(root)) == ([1, 2, 3], [1, 2, 3, 4])
+
+
+def test_a_second_divergence_gets_a_command_that_acts(root, caplog):
+    save(root, 1)
+    for step in (2, 3):
+        spoilt = Training(root, step)
+        spoilt.model.weight.data.fill_(float("nan"))
+        spoilt.save()
+        Training(root).resume()
+        command = re.findall("`lowmem-ckpt (.*)`", caplog.text)[-1]
+        assert call(*shlex.split(command), "--json").json["set_aside"]
+
+
+def test_an_empty_folder(root):
+    root.mkdir()
+    assert "holds no checkpoints" in fails("rollback", root, "--min-key", "step")

@@ -92,3 +92,12 @@ def test_positions_sizes_and_differences_in_a_mirror(bucket, tmp_path):
     assert rows[0]["folder_size"] == (before := stored())
     freed = call("prune", bucket.url, "--latest", 1, "--apply", "--json").json["freed"]
     assert freed == before - stored() > 0
+
+
+def test_the_best_is_chosen_in_the_mirror(bucket, tmp_path):
+    bucket.fill(tmp_path / "old disk", [1], "best")
+    bucket.fill(tmp_path / "old disk", [2])
+    assert resumed(bucket, root := tmp_path / "save")[0] == 2
+    assert "mirror's URL" in fails("rollback", root, "--min-key", "step")
+    call("rollback", bucket.url, "--min-key", "step")
+    assert resumed(bucket, root)[0] == 1
