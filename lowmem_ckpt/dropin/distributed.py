@@ -18,7 +18,7 @@ from lowmem_ckpt.dropin import ranks
 from lowmem_ckpt.dropin.hooks import Recoverable
 from lowmem_ckpt.dropin.versions import if_main_process, is_alone, local_rank
 from lowmem_ckpt.errors import CheckpointError
-from lowmem_ckpt.formats.dcp.dtensors import dtensor_class, has_pickled_shards
+from lowmem_ckpt.formats.dcp.dtensors import dtensor_class, has_pickled_shards, refuse_pending_sums
 from lowmem_ckpt.formats.dcp.index import FlatState, holds_dtensor
 from lowmem_ckpt.state.sharded import is_sharded
 from lowmem_ckpt.store import checkpoint, claims, manifest, publishing
@@ -101,8 +101,13 @@ def write_shards(
     from lowmem_ckpt.formats.dcp.plugin import write_sharded
 
     states: list[FlatState] = []
+
+    def take_state() -> None:
+        states.append(get_state())
+        refuse_pending_sums(states[0].tensors)
+
     # A rank that failed here alone would leave the others waiting in DCP.
-    ranks.together(lambda: states.append(get_state()))
+    ranks.together(take_state)
     with collector_paused():
         group = ranks.side_group() if dist.is_initialized() else None
         written = write_sharded(states.pop(), path, options, group)

@@ -34,7 +34,12 @@ def test_help_has_an_example_that_parses(command):
 def test_misuse(command, tmp_path):
     assert "nowhere does not exist" in fails(command, tmp_path / "nowhere", *COMMANDS[command])
     assert "--bogus" in fails(command, tmp_path, *COMMANDS[command], "--bogus")
-    if command != "list":
+    if command == "average":
+        Run(tmp_path / "save", losses=[1])
+        assert (
+            "of 1 checkpoint" in call(command, tmp_path, "--latest=1", "-o", tmp_path / "a.pt").out
+        )
+    elif command != "list":
         Run(tmp_path / "save", losses=[1])
         assert str(tmp_path / "save") in fails(command, tmp_path, *COMMANDS[command])
 

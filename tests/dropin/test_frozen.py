@@ -10,7 +10,6 @@ from collections import OrderedDict
 
 import pytest
 import torch
-from speechbrain.nnet.adapters import AdaptedModel, LoRA
 from torch import nn
 
 import lowmem_ckpt
@@ -145,7 +144,10 @@ def tuned(seed=0):
 
 
 def adapted(seed=0, rank=2):
-    return AdaptedModel(base(seed), LoRA, target_layers=["head"], adapter_kwargs={"rank": rank})
+    adapters = pytest.importorskip("speechbrain.nnet.adapters")
+    return adapters.AdaptedModel(
+        base(seed), adapters.LoRA, target_layers=["head"], adapter_kwargs={"rank": rank}
+    )
 
 
 def skipping(folder, model, **options):

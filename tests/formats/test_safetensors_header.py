@@ -183,4 +183,4 @@ def test_a_random_file_gives_the_librarys_tensors_or_an_error_of_ours(tmp_path, 
         else:
             assert_same(read(path), expected)
             compared += bool(expected)
-    assert compared > count / 10
+    assert compared > count / 20

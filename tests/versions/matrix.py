@@ -24,14 +24,13 @@ ENVIRONMENTS = {
     "middle": ("3.12.2", "speechbrain==1.0.3 torch==2.6.0 torchaudio==2.6.0 huggingface_hub<1"),
     "newest": ("3.13", "speechbrain torch torchaudio"),
 }
-FOR_TESTS = "accelerate obstore packaging pytest pytest-xdist soundfile"
+FOR_TESTS = "accelerate packaging pytest pytest-xdist soundfile"
 CORE_TESTS = [
     "tests/versions/test_installed.py",
     "tests/brain/test_brain.py",
     "tests/brain/test_outputs.py",
     "tests/brain/test_preemption.py",
     "tests/brain/test_private.py",
-    "tests/check/test_check.py::test_a_sound_recipe_is_exact_and_its_mirror_gets_no_request",
     "tests/cli",
     "tests/dropin/test_background.py",
     "tests/dropin/test_evaluation.py",
@@ -40,6 +39,8 @@ CORE_TESTS = [
     "tests/formats",
     "tests/models",
     "tests/sharded/test_older_torch.py",
+    "tests/sharded/test_steering.py",
+    "tests/sharded/test_stored.py",
     "tests/state",
     "tests/store",
     "tests/streaming",
@@ -55,6 +56,8 @@ VARIABLES = {
     for name, value in os.environ.items()
     if name not in ("PYTHONDONTWRITEBYTECODE", "PYTHONPATH")
 }
+# With the machine's own constraints, pip would change packages whatever we require.
+VARIABLES["PIP_CONSTRAINT"] = os.devnull
 
 
 def run(*command, cwd=ROOT, shows_output=False):
@@ -104,6 +107,9 @@ class Environment:
         self.resume_with(f"git+{ROOT.as_uri()}")
         run(self.python, "-m", "pip", "uninstall", "--yes", "lowmem_ckpt", cwd=self.folder)
         self.resume_with(wheel)
+        with tempfile.TemporaryDirectory() as folder:
+            check = self.folder / "bin" / "lowmem-ckpt", "check", "--redirect=save_folder"
+            run(*check, *RESUMING, cwd=legacy_recipe(Path(folder)))
         self.add(FOR_TESTS)
         run(self.python, "-m", "tests.versions.handover", handover)
         run(self.python, "-m", "pytest", "-q", "-n2", "--dist=loadfile", *tests, shows_output=True)

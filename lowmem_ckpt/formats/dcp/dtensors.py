@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -54,6 +54,13 @@ def local_part(tensor: Any) -> tuple[tuple[int, ...], torch.Tensor] | None:
     if sizes != local.shape:
         raise misplaced(tensor, local.shape, sizes)
     return corner, local
+
+
+def refuse_pending_sums(tensors: Mapping[str, Any]) -> None:
+    """DCP of torch 2.6 would save one rank's summand as the value."""
+    for key, tensor in tensors.items():
+        if is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements):
+            raise ValueError(f'"{key}" is a DTensor with partial placements. Reduce it first.')
 
 
 def misplaced(tensor: Any, found: Sequence[int], expected: Sequence[int]) -> CheckpointError:
