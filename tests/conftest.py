@@ -13,6 +13,7 @@ from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
 from tests.warm import warm_python
 
 pytest.register_assert_rewrite("tests.support", "tests.crashes.processes", "tests.crashes.training")
+pytest.register_assert_rewrite("tests.versions.handover", "tests.versions.support")
 
 # These save thousands of times, and would spend most of that waiting for the disk's journal.
 IN_MEMORY = (

@@ -16,23 +16,28 @@ _BASE_RATE = re.compile(r"_?((base|max|peak|init|initial|final)_lrs?|lr0|lr_init
 _CURRENT_RATE = re.compile(r"_?((last|current)_)?(lr|rate|learning_rate)|hyperparam_value")
 
 
+def _is_a(obj: object, kind: type) -> bool:
+    """`isinstance` would ask the object, which a dead `weakref.proxy` answers with an error."""
+    return issubclass(type(obj), kind)
+
+
 def is_scheduler(obj: object) -> bool:
     """A module is none, since a noise schedule or a scheduled loss is a part of the model."""
-    if isinstance(obj, torch.nn.Module):
+    if _is_a(obj, torch.nn.Module):
         return False
     return any(kind.__module__ in _HOMES for kind in type(obj).__mro__)
 
 
 def may_be_scheduler(obj: object) -> bool:
-    is_named_so = _NAME.search(type(obj).__name__) and not isinstance(obj, torch.nn.Module)
+    is_named_so = _NAME.search(type(obj).__name__) and not _is_a(obj, torch.nn.Module)
     return is_scheduler(obj) or bool(is_named_so)
 
 
 def may_leave_no_trace(obj: object) -> bool:
     """Whether it may have moved a rate without adding a key to the optimizer's groups."""
-    if isinstance(obj, torch.optim.lr_scheduler.ReduceLROnPlateau):
+    if _is_a(obj, torch.optim.lr_scheduler.ReduceLROnPlateau):
         return True
-    if isinstance(obj, torch.optim.lr_scheduler.LRScheduler):
+    if _is_a(obj, torch.optim.lr_scheduler.LRScheduler):
         return False
     return may_be_scheduler(obj) and type(obj).__name__ not in _ADVISORY
 

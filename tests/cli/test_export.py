@@ -37,7 +37,7 @@ from tests.support import (
     save_state,
     trained,
 )
-from tests.torch_versions import needs_shards
+from tests.torch_versions import needs_shards, needs_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:SpeechBrain's own averaging")
 both_outputs = pytest.mark.parametrize("output", ["out/model.safetensors", "out"])
@@ -168,6 +168,7 @@ def test_ties_are_reported_or_written_twice(export):
 
 @both_outputs
 @pytest.mark.parametrize(("word", "dtype"), [("bfloat16", torch.bfloat16), ("FP16", torch.half)])
+@needs_torch("2.3", "a `torch.save` that takes float8")
 def test_a_dtype_applies_to_floating_point_weights_alone(export, output, word, dtype):
     weights = {"wide": torch.randn(600, 500).t(), "double": torch.randn(3).double()}
     others = {

@@ -11,6 +11,7 @@ from speechbrain.utils import checkpoints
 from torch import nn
 
 from lowmem_ckpt import CheckpointMismatchError, DamagedCheckpointError, load_model
+from lowmem_ckpt.supported import torch_is_at_least
 from tests.crashes.processes import exit_code, running
 from tests.support import MIB, Buffers, assert_same, flip_bit, mlp, record_start, snapshot
 from tests.test_memory import extra_memory, open_files
@@ -66,7 +67,7 @@ def test_a_meta_model_is_created_in_its_own_dtype_and_layout(write, dtype):
     assert_same(model.state_dict(), source.to(dtype).state_dict())
     assert model[0].weight.stride() == source[0].weight.stride()
     inputs = torch.randn(3, 4, dtype=dtype)
-    with torch.backends.mkldnn.flags(enabled=False):  # That of torch 2.1 may have no bfloat16.
+    if dtype is torch.float32 or torch_is_at_least("2.6"):  # Older LSTMs may refuse bfloat16.
         assert torch.equal(model[2](inputs)[0], source[2](inputs)[0])
 
 
