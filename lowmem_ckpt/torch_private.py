@@ -78,6 +78,13 @@ def annealing_functions() -> dict[str, Any]:
     return {path: function for path, function in members if function}
 
 
+def optimizers_keep_dtypes() -> bool:
+    """Whether torch's loader leaves state in its saved dtype, as from 2.16 on it can be told to."""
+    parameter, state = (torch.empty(0, dtype=d, device="cpu") for d in (torch.half, torch.float))
+    policy = torch.optim.Optimizer._process_value_according_to_param_policy
+    return policy(parameter, state, 0, [], "exp_avg").dtype is state.dtype
+
+
 def location_restorer(map_location: Any) -> Callable[[Any, str], Any]:
     """What `torch.load` calls with each storage and the name of the device that it was saved on."""
     return torch.serialization._get_restore_location(map_location)

@@ -19,6 +19,8 @@ def needs_torch(version, what):
 
 
 needs_shards = needs_torch("2.6", "FSDP2")
+# torch 2.16 can no longer make such modules or files.
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 needs_renaming = pytest.mark.skipif(
     not hasattr(checkpoints, "KEYS_MAPPING"), reason="this SpeechBrain renames no keys"
 )

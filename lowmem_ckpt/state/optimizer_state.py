@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from lowmem_ckpt import torch_private
 from lowmem_ckpt.formats.dcp.dtensors import local_tensor
 from lowmem_ckpt.formats.tensor_file import TensorFile
 from lowmem_ckpt.state.handles import can_stream_into
@@ -230,9 +231,8 @@ class Forms:
     def __init__(self, file: TensorFile, optimizer: torch.optim.Optimizer) -> None:
         notes, is_torchs = notes_of(file.index), has_torchs_step(optimizer)
         # Unless the parameters have been cast since, the saved dtypes are the optimizer's choice.
-        self.keeps_dtypes = bool(notes.dtypes and not is_torchs) and notes.dtypes == dtypes_of(
-            optimizer
-        )
+        is_choice = bool(notes.dtypes and not is_torchs) and notes.dtypes == dtypes_of(optimizer)
+        self.keeps_dtypes = is_choice or torch_private.optimizers_keep_dtypes()
         is_fused = any(group.get("fused") for group in getattr(optimizer, "param_groups", ()))
         has_strides = file.format == "torch" or bool(notes.dtypes)
         self.keeps_strides = has_strides and not (is_torchs or is_fused)

@@ -32,6 +32,7 @@ from tests.brain.runs import (
     kill,
 )
 from tests.support import MIB, assert_same
+from tests.torch_versions import HAS_TORCHSCRIPT
 
 Mood = enum.Enum("Mood", "CALM WILD", module=__name__)
 
@@ -310,8 +311,9 @@ class SettingUpLazily(Job):
 class WithOddObjects(Job):
     def hparams(self):
         settings = {"noise": {"level": 0.0}}
+        layer = torch.nn.Linear(4, 4).requires_grad_(False)
         return {
-            "traced": torch.jit.trace(torch.nn.Linear(4, 4).requires_grad_(False), torch.ones(4)),
+            "traced": torch.jit.trace(layer, torch.ones(4)) if HAS_TORCHSCRIPT else layer,
             "gone": weakref.proxy(torch.nn.Tanh()),
             "lazy": torch.nn.LazyLinear(2),
             "settings": settings,

@@ -31,7 +31,7 @@ from tests.support import (
     snapshot,
     trained,
 )
-from tests.torch_versions import trusting
+from tests.torch_versions import HAS_TORCHSCRIPT, trusting
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -70,7 +70,7 @@ FORMS = {
     "bare_pickle": lambda path, payload: path.write_bytes(pickle.dumps(payload)),
     "text_pickle": lambda path, payload: path.write_bytes(pickle.dumps(payload, 0)),
     "tar": as_tar,
-    "torchscript": as_torchscript,
+    **({"torchscript": as_torchscript} if HAS_TORCHSCRIPT else {}),
 }
 # Our reader finds these harmless, and torch's does not.
 DISGUISES = [as_tar_that_starts_like_the_old_format, with_a_second_index]

@@ -21,6 +21,7 @@ from tests.support import (
     snapshot,
 )
 from tests.torch_versions import (
+    HAS_TORCHSCRIPT,
     add_load_pre_hook,
     needs_renaming,
     needs_torch,
@@ -124,7 +125,7 @@ MODULES = {
     "new_weight_norm": lambda: parametrizations.weight_norm(nn.Conv1d(2, 3, 2)),
     "old_spectral_norm": lambda: nn.utils.spectral_norm(nn.Linear(3, 4)),
     "new_spectral_norm": lambda: parametrizations.spectral_norm(nn.Linear(3, 4)),
-    "scripted": lambda: torch.jit.script(mlp()),
+    **({"scripted": lambda: torch.jit.script(mlp())} if HAS_TORCHSCRIPT else {}),
     "no_state": nn.ReLU,
     "conformer": conformer,
     "ecapa": ecapa,

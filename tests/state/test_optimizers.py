@@ -444,3 +444,19 @@ def test_an_override_that_looks_at_its_state_sees_the_live_tensors(tmp_path):
     expected = [(id(live), value.tolist()) for live, value in pairs]
     load(tmp_path, optimizer=optimizer)
     assert optimizer.seen == expected
+
+
+@pytest.mark.skipif(not hasattr(optim, "preserve_state_dtype_on_load"), reason="torch lacks it")
+@pytest.mark.parametrize("kind", [optim.Adam, Forwarding])
+@pytest.mark.parametrize("is_live", [False, True], ids=["fresh", "live"])
+def test_torch_can_be_told_to_keep_the_saved_dtypes(tmp_path, kind, is_live):
+    save(tmp_path, optimizer=trained(kind)[1])
+    model, optimizer = make(kind, {}, torch.bfloat16)
+    if is_live:
+        train(model, optimizer)
+    _, expected = make(kind, {}, torch.bfloat16)
+    with optim.preserve_state_dtype_on_load():
+        load(tmp_path, optimizer=optimizer)
+        load_plainly(tmp_path, optimizer=expected)
+    assert {tensor.dtype for tensor in state_tensors(optimizer)} == {torch.float32}
+    assert_same(optimizer.state_dict(), expected.state_dict())

@@ -27,7 +27,8 @@ def test_a_diverged_run_is_rolled_back_finished_averaged_and_exported(tmp_path):
     terminal = Terminal(Path(__file__).with_name("recipe"), tmp_path / "recipe")
 
     def listed(status=0):
-        rows = json.loads(terminal.run("lowmem-ckpt list results/save --json", status))
+        output = terminal.run("lowmem-ckpt list results/save --json", status)
+        rows, _ = json.JSONDecoder().raw_decode(output)  # Its stderr follows.
         return {row["epoch"]: row for row in rows}
 
     def load(path):
