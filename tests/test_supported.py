@@ -42,9 +42,13 @@ def site(tmp_path, monkeypatch):
         main(["--help"])  # Imports all commands.
     monkeypatch.setattr(sys, "path", [str(folder), *main_paths])
     monkeypatch.chdir(tmp_path)
-    for name in ("torch", "speechbrain"):
-        monkeypatch.delitem(sys.modules, name)
-    return folder
+    before = dict(sys.modules)
+    del sys.modules["torch"], sys.modules["speechbrain"]
+    yield folder
+    # In their old order, or pickle would ask SpeechBrain's lazy modules for torch's constants.
+    for name, module in before.items():
+        sys.modules.pop(name, None)
+        sys.modules[name] = module
 
 
 def version_line(capsys):
