@@ -24,10 +24,18 @@ class Moving(runs.Job):
             self.hparams.scheduler(self.optimizer)
 
     def hparams(self):
+        self.model[1] = Dropout()
         # SpeechBrain 1.0.1 has renamed a part of this layer.
         self.model.add_module("decoder", Decoder())
         self.checkpointer.add_recoverable("scheduler", scheduler := NoamScheduler(0.01, 3))
         return {"scheduler": scheduler}
+
+
+class Dropout(torch.nn.Module):
+    """From one state of the generator, torch's own draws other masks in 2.14 than in 2.6."""
+
+    def forward(self, batch):
+        return batch * (torch.rand_like(batch) > 0.3) if self.training else batch
 
 
 class Decoder(TransformerDecoderLayer):
