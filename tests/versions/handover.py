@@ -27,6 +27,9 @@ class Moving(runs.Job):
         self.model[1] = Dropout()
         # SpeechBrain 1.0.1 has renamed a part of this layer.
         self.model.add_module("decoder", Decoder())
+        for name, parameter in self.model.named_parameters():
+            # The gradient of the keys' bias is rounding noise, which Adam would blow up.
+            parameter.requires_grad_(not name.endswith("in_proj_bias"))
         self.checkpointer.add_recoverable("scheduler", scheduler := NoamScheduler(0.01, 3))
         return {"scheduler": scheduler}
 
