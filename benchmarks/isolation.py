@@ -7,6 +7,7 @@ operation: a child would inherit a thread pool without its threads, and hang. No
 import contextlib
 import gc
 import importlib
+import logging
 import multiprocessing
 import subprocess
 import sys
@@ -90,6 +91,7 @@ def _receive(connection: Connection) -> Any:
 
 def _serve(function: Callable[[], object], sender: Connection) -> None:
     warnings.simplefilter("ignore")  # peers would repeat theirs in every round
+    logging.getLogger("lowmem_ckpt.dropin.settings").disabled = True  # The rates differ by design.
     try:
         sender.send(function())
     except Skipped as reason:
