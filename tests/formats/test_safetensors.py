@@ -153,7 +153,7 @@ EXTRA_STATE = {
     "plain": [None, True, 10**30, -0.0, 0.1, "é\0\ud800", {"tensor": "no tensor"}],
     "not finite": (math.inf, -math.inf),
     "keys": {1: "a", "1": "b", (2, None): {2.5: b"\xff"}},
-    "kinds": [{3, 4}, frozenset("a"), Counter("aab"), OrderedDict(b=1, a=2), bytearray(2), 1j],
+    "kinds": [{3, 4}, frozenset([5, 6]), Counter("aab"), OrderedDict(b=1, a=2), bytearray(2), 1j],
     "of torch": [torch.Size([2]), torch.bfloat16, torch.device("cuda", 1)],
     "a": {"b": torch.ones(2)},
     "a.b": torch.zeros(3),

@@ -170,17 +170,18 @@ def test_the_parser_agrees_with_the_library_on_random_headers(seed=0, count=10_0
 
 
 def test_a_random_file_gives_the_librarys_tensors_or_an_error_of_ours(tmp_path, seed=1, count=600):
-    rng, compared = random.Random(seed), 0
+    rng, compared, knows_all_dtypes = random.Random(seed), 0, hasattr(torch, "float8_e8m0fnu")
     for number in range(count):
         (path := tmp_path / str(number)).write_bytes(random_file(rng))
         try:
             expected = load_file(path)
-        except AttributeError:
-            continue  # The library has asked an older torch for a dtype that it lacks.
+        except AttributeError:  # The library has asked torch for a dtype that it lacks.
+            if knows_all_dtypes:
+                raise
         except (SafetensorError, RuntimeError, TypeError, ValueError, OverflowError):
             with pytest.raises(CheckpointError):
                 read(path)
         else:
             assert_same(read(path), expected)
             compared += bool(expected)
-    assert compared > count / 20
+    assert compared > count / (10 if knows_all_dtypes else 20)

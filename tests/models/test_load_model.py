@@ -231,7 +231,9 @@ NORMS = [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm]
 @pytest.mark.parametrize("built_with", NORMS)
 def test_either_weight_norm_loads_into_either(write, saved_with, built_with):
     source = nn.Sequential(saved_with(nn.Linear(3, 2)))
-    model = nn.Sequential(built_with(nn.Linear(3, 2))).to("meta")
+    # torch 2.1 cannot apply the older one on the meta device.
+    layer = nn.Linear(3, 2, device="meta" if torch_is_at_least("2.6") else "cpu")
+    model = nn.Sequential(built_with(layer)).to("meta")
     load_model(model, write(source))
     assert torch.equal(model(torch.ones(3)), source(torch.ones(3)))
 
