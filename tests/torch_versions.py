@@ -8,6 +8,7 @@ import torch
 from speechbrain.utils import checkpoints
 
 import lowmem_ckpt
+from lowmem_ckpt import torch_private
 from lowmem_ckpt.formats import trust
 from lowmem_ckpt.supported import torch_is_at_least
 
@@ -24,11 +25,7 @@ HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 needs_renaming = pytest.mark.skipif(
     not hasattr(checkpoints, "KEYS_MAPPING"), reason="this SpeechBrain renames no keys"
 )
-
-
-def add_load_pre_hook(module, hook):
-    """It is `register_load_state_dict_pre_hook` since torch 2.5."""
-    return module._register_load_state_dict_pre_hook(hook, with_module=True)
+add_load_pre_hook = torch_private.add_module_pre_hook
 
 
 @contextlib.contextmanager

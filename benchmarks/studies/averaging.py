@@ -18,7 +18,7 @@ from benchmarks import isolation, markdown, page_cache, stopwatch, values, workl
 from benchmarks.results import MIB, OURS, SPEECHBRAIN, Measurement
 from benchmarks.runner import Settings
 from benchmarks.studies import Study
-from benchmarks.targets import HOST_ALLOWANCE, MET, MISSED, Verdict
+from benchmarks.targets import HOST_ALLOWANCE, Verdict
 
 _MODULES = {SPEECHBRAIN: "speechbrain.utils.checkpoints", OURS: "lowmem_ckpt.dropin.averaging"}
 _MAX_ROUNDS = 3
@@ -88,7 +88,7 @@ def _verdicts(
         ("faster than SpeechBrain", ours < theirs, f"{ours:.2f} s against {theirs:.2f} s"),
         ("its result and at most 64 MiB", extra <= HOST_ALLOWANCE, f"{extra / MIB:.0f} MiB"),
     ]:
-        yield Verdict("averaging", f"{case.name}: {target}", MET if is_met else MISSED, figures)
+        yield Verdict.of("averaging", f"{case.name}: {target}", is_met, figures)
 
 
 def _write(case: _Case, scale: float, folder: Path) -> int:

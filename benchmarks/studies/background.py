@@ -13,7 +13,7 @@ from benchmarks.markdown import table
 from benchmarks.results import GIB, MIB, STAND_IN, Measurement, Outcome
 from benchmarks.runner import Settings
 from benchmarks.studies import Study
-from benchmarks.targets import HOST_ALLOWANCE, MET, MISSED, Verdict
+from benchmarks.targets import HOST_ALLOWANCE, Verdict
 from benchmarks.workloads import TRANSFORMER, WARM_UP, State
 
 _MAX_COPY_RATIO = 1.5
@@ -110,4 +110,4 @@ def _verdicts(outcomes: dict[str, Outcome], size: int, device: str) -> list[Verd
         ("host: one copy and 64 MiB", extra <= HOST_ALLOWANCE, f"{extra / MIB:.1f} MiB beyond it"),
         *(speeds if device != STAND_IN else []),
     ]
-    return [Verdict("background", t, MET if is_met else MISSED, f) for t, is_met, f in findings]
+    return [Verdict.of("background", t, is_met, f) for t, is_met, f in findings]

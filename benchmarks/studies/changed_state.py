@@ -11,7 +11,7 @@ from benchmarks import isolation
 from benchmarks.markdown import table
 from benchmarks.runner import Settings
 from benchmarks.studies import Study
-from benchmarks.targets import MET, MISSED, Verdict
+from benchmarks.targets import Verdict
 
 _UTTERANCES, _LAYERS, _WIDTH = 300_000, 17, 512
 _STEPS = 4
@@ -41,7 +41,7 @@ def run(settings: Settings, work_dir: Path) -> Study:
         ("under 50 ms for a save", data["finding"] < _MAX_SAVE, f"{data['finding'] * 1000:.1f} ms"),
         ("under 1% of a step", share < _MAX_SHARE, f"{share:.3%}"),
     ]
-    verdicts = [Verdict("changed_state", t, MET if met else MISSED, f) for t, met, f in findings]
+    verdicts = [Verdict.of("changed_state", t, met, f) for t, met, f in findings]
     return Study(text, verdicts, data)
 
 

@@ -25,7 +25,7 @@ from benchmarks import devices, markdown
 from benchmarks.results import FORMATS, MIB
 from benchmarks.runner import Settings
 from benchmarks.studies import Study
-from benchmarks.targets import MET, MISSED, Verdict
+from benchmarks.targets import Verdict
 from benchmarks.workloads import WEIGHTS
 
 MIN_GB_PER_SECOND = 20
@@ -122,7 +122,7 @@ def verdict(label: str, feed: Feed) -> Verdict:
         is_met = feed.scaled >= MIN_GB_PER_SECOND
         figures = f"{feed.scaled:.1f} GB/s scaled, {feed.raw:.1f} GB/s raw"
     target = f"{label}: a ceiling of at least {MIN_GB_PER_SECOND} GB/s"
-    return Verdict("feed", target, MET if is_met else MISSED, figures)
+    return Verdict.of("feed", target, is_met, figures)
 
 
 def _measure(settings: Settings, folder: Path) -> dict[tuple[_Case, str], Feed]:

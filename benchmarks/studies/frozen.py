@@ -17,7 +17,7 @@ from benchmarks.markdown import table
 from benchmarks.results import MIB, Skipped
 from benchmarks.runner import Settings
 from benchmarks.studies import Study
-from benchmarks.targets import MET, MISSED, Verdict
+from benchmarks.targets import Verdict
 
 _RECIPE = Path(__file__).parents[2] / "recipes" / "wav2vec2_ctc"
 _KEPT = 5
@@ -67,7 +67,7 @@ def _verdict(tune: str, frozen: str | None, result: _Result) -> Verdict:
         figures = f"WRONG VALUES in {result.wrong_values[0]}"
     is_met = result.disk_bytes <= limit and not result.wrong_values
     target = f"{_TITLES[tune]}, {frozen}: {_MAX_RATIO}x the frozen weights, and the trainable state"
-    return Verdict("frozen", target, MET if is_met else MISSED, figures)
+    return Verdict.of("frozen", target, is_met, figures)
 
 
 def _measure(tune: str, frozen: Any, folder: Path) -> _Result:

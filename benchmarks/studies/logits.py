@@ -11,7 +11,7 @@ from benchmarks.markdown import table
 from benchmarks.results import MIB, Measurement, Outcome
 from benchmarks.runner import Settings
 from benchmarks.studies import Study
-from benchmarks.targets import MET, MISSED, Verdict
+from benchmarks.targets import Verdict
 
 _TOKENS, _WIDTH, _VOCABULARY = 4096, 64, 32768
 # Of one copy of the logits.
@@ -48,7 +48,7 @@ def run(settings: Settings, work_dir: Path) -> Study:
             f"{saving / MIB:,.0f} MiB less, with logits of {size / MIB:,.0f} MiB",
         ),
     ]
-    verdicts = [Verdict("logits", t, MET if is_met else MISSED, f) for t, is_met, f in findings]
+    verdicts = [Verdict.of("logits", t, is_met, f) for t, is_met, f in findings]
     return Study(text, verdicts, {name: asdict(outcome) for name, outcome in outcomes.items()})
 
 

@@ -19,6 +19,7 @@ import torch
 from lowmem_ckpt import cleanup
 from lowmem_ckpt.dropin import torch_load, versions
 from lowmem_ckpt.formats.tensor_file import TensorFile
+from lowmem_ckpt.streaming.options import StreamOptions
 
 # Frames of these lie between us and the line to edit, as with `run_on_main(load_collected, …)`.
 _GO_BETWEENS = {"contextlib", "lowmem_ckpt", "speechbrain", "hyperpyyaml"}
@@ -91,7 +92,8 @@ def for_speechbrain(hook: Callable[..., Any], arguments: int) -> Callable[..., A
 def load_as_asked(file: TensorFile) -> Any:
     """Return a small object's state, with its tensors where SpeechBrain would have put them."""
     if versions.PASSES_DEVICE:
-        return torch_load.load_onto(file, _given.get())
+        with torch_load.without_code(StreamOptions()):
+            return torch_load.load_onto(file, _given.get())
     return file.load(file.index)
 
 

@@ -33,7 +33,7 @@ def checkpoint_at(given: AnyPath) -> Checkpoint:
             f"{choosing.checkpoints_in(folder)[-1].path}."
         )
     if not choosing.is_one_checkpoint(path):
-        raise CheckpointError(f"{path} is no checkpoint. {choosing.why_none(path) or ''}".rstrip())
+        raise CheckpointError(choosing.none_at(path))
     return _checkpoint_of(StoredCheckpoint(path))
 
 

@@ -147,8 +147,10 @@ class Keeper:
     def _weighed(self, findings: list[Finding], checkpoint: Checkpoint, name: str) -> list[Finding]:
         """Where the file does not tell whether a rate was moved, look for other signs of that."""
         unclear = [f for f in findings if f.verdict is Verdict.DIFFERS and f.key == "lr"]
+        if not unclear:
+            return findings
         has_scheduler = any(map(schedulers.may_leave_no_trace, self._in_recipe))
-        if unclear and (has_scheduler or _has_had_other_rates(checkpoint, name)):
+        if has_scheduler or _has_had_other_rates(checkpoint, name):
             return [f._replace(verdict=Verdict.MOVED) if f in unclear else f for f in findings]
         return findings
 

@@ -94,10 +94,9 @@ def _load(options: StreamOptions, f: Any, map_location: Any = None, *_: Any, **_
 
 
 def load_onto(file: TensorFile, map_location: Any) -> Any:
-    """Place the tensors as `torch.load` does, but for those of a device that this machine lacks."""
-    with without_code(StreamOptions()):
-        restore = torch_private.location_restorer(map_location)
-        return file.load(file.index, functools.partial(_placed, restore))
+    """Place the tensors as `torch.load` does. Call it inside `without_code`, for absent devices."""
+    restore = torch_private.location_restorer(map_location)
+    return file.load(file.index, functools.partial(_placed, restore))
 
 
 def _placed(restore: Callable[..., Any], tensor: torch.Tensor, record: Record) -> torch.Tensor:

@@ -80,9 +80,10 @@ def rewrite(text: str) -> Edits:
         raise UnreadableError(
             edits.line_of(error.position), f"cannot parse: {error.reason}"
         ) from None
+    device_stays = keeps_device()
     for node in nodes:
         if node.target:
-            _rewrite_tagged(edits, node)
+            _rewrite_tagged(edits, node, device_stays)
     _check_result(edits, nodes)
     return edits
 
@@ -144,7 +145,7 @@ def _nodes(text: str) -> Iterator[_Node]:
                 yield node
 
 
-def _rewrite_tagged(edits: Edits, node: _Node) -> None:
+def _rewrite_tagged(edits: Edits, node: _Node, device_stays: bool) -> None:
     owner, _, method = node.target.rpartition(".")
     old = node.target if public_name(node.target) and method not in METHODS else owner
     # An anchor and a comment can come before the tag.
@@ -156,7 +157,7 @@ def _rewrite_tagged(edits: Edits, node: _Node) -> None:
         edits.replace((start, start + len(old)), f"{PACKAGE}.{REPLACED[old]}")
     if message := advice_on_moved(node.target):
         edits.report(start, "note", message)
-    if keeps_device():
+    if device_stays:
         return
     name = public_name(old)
     if name in FUNCTIONS:

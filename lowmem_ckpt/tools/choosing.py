@@ -58,6 +58,16 @@ def entries_at(path: Path) -> tuple[StoredCheckpoint, dict[str, Entry]]:
     return stored, {name: stored.entry(name) for name in sorted(stored.files)}
 
 
+def require_one(path: Path) -> None:
+    """Raise unless it is one checkpoint, or one file."""
+    if not (is_one_file(path) or is_one_checkpoint(path)):
+        raise UsageError(none_in(path))
+
+
+def none_at(path: Path) -> str:
+    return f"{path} is no checkpoint. {why_none(path) or ''}".rstrip()
+
+
 def none_in(path: Path) -> str:
     return f"{path} holds no checkpoints. {why_none(path) or ''}".rstrip()
 

@@ -37,9 +37,9 @@ def roll_back(path: Path, order: Order | None, again: bool) -> Outcome:
     """`path` is a checkpoint or, with an `order`, a run's folder."""
     if order and (root := choosing.folder_of_run(path)):
         request = f"{'lowest' if order.lowest_first else 'highest'} {order.by}"
-    elif order and not (choosing.is_one_file(path) or choosing.is_one_checkpoint(path)):
-        raise UsageError(choosing.none_in(path))
     else:
+        if order:
+            choosing.require_one(path)
         path, order = _named(path), None
         root = run_of(path)
         request = path.relative_to(root).as_posix()
@@ -165,11 +165,7 @@ def _named(path: Path) -> Path:
         if (path := storage.resolve(path)).name.startswith(PREFIX):
             return path
         raise UsageError(f"No resume takes {path}, since its name does not start with {PREFIX}.")
-    raise _no_checkpoint(path)
-
-
-def _no_checkpoint(path: Path) -> UsageError:
-    return UsageError(f"{path} is no checkpoint. {choosing.why_none(path) or ''}".rstrip())
+    raise UsageError(choosing.none_at(path))
 
 
 def run_of(path: Path) -> Path:
@@ -188,7 +184,7 @@ def _checkpoint_at(path: Path, run: _Run) -> StoredCheckpoint:
             raise UsageError(f"{path} has been set aside. To go on from it, name {namesakes[-1]}.")
         raise UsageError(f"{path} does not exist.{_IN_THE_MIRROR if run.has_mirror else ''}")
     if not storage.exists(path / meta.FILE_NAME):
-        raise _no_checkpoint(path)
+        raise UsageError(choosing.none_at(path))
     return health.scan_one(path)
 
 

@@ -3,6 +3,7 @@
 import functools
 import logging
 
+import pytest
 import speechbrain as sb
 import torch
 from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
@@ -17,6 +18,9 @@ RUN_OPTIONS = {"device": "cpu", "noprogressbar": True, "distributed_backend": "g
 DATA = torch.arange(32.0).view(8, 4).sin()
 # So the second checkpoint is the best.
 ERRORS = {1: 0.5, 2: 0.2, 3: 0.3}
+
+either_brain = pytest.mark.parametrize("brain", BRAINS.values(), ids=BRAINS)
+either_saver = pytest.mark.parametrize("plain", [False, True], ids=["our save", "plain save"])
 
 
 class Steps:

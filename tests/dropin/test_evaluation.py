@@ -13,10 +13,8 @@ from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
 import lowmem_ckpt
 from lowmem_ckpt import Checkpointer, CheckpointError, average_checkpoints
 from tests.cli.commands import call, contents, fails
-from tests.dropin.recipe import BRAINS, DATA, Recipe, said
+from tests.dropin.recipe import DATA, Recipe, either_brain, said
 from tests.support import ROOT, assert_same, mlp, run_python
-
-either_brain = pytest.mark.parametrize("brain", BRAINS.values(), ids=BRAINS)
 
 
 @pytest.fixture(scope="module")
@@ -178,7 +176,7 @@ def test_paths_stand_for_checkpoints(root, tmp_path, monkeypatch):
 
 def test_run_tests_without_training(root, tmp_path):
     (script := tmp_path / "train.py").write_text(f"""if True:
-    from tests.dropin.recipe import Recipe
+    from tests.dropin.recipe import either_brain, Recipe
     recipe = Recipe({str(root)!r}, epochs=9, plain=True).fit()
     print(recipe.evaluate())
     recipe.checkpointer.save_and_keep_only()

@@ -14,11 +14,8 @@ from speechbrain.utils.epoch_loop import EpochCounterWithStopper
 
 from lowmem_ckpt import Checkpointer, CheckpointMismatchError, Pretrainer
 from tests.cli.commands import call
-from tests.dropin.recipe import BRAINS, Recipe, said
+from tests.dropin.recipe import BRAINS, Recipe, either_brain, either_saver, said
 from tests.support import assert_same, mlp
-
-either_brain = pytest.mark.parametrize("brain", BRAINS.values(), ids=BRAINS)
-either_saver = pytest.mark.parametrize("plain", [False, True], ids=["our save", "plain save"])
 
 
 @pytest.fixture

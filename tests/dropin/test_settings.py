@@ -10,7 +10,7 @@ from speechbrain.utils.checkpoints import Checkpointer as PlainCheckpointer
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
 from lowmem_ckpt import Checkpointer, CheckpointMismatchError
-from tests.dropin.recipe import BRAINS, Recipe, adam, said
+from tests.dropin.recipe import Recipe, adam, either_brain, either_saver, said
 from tests.support import (
     assert_same,
     flip_bit,
@@ -24,8 +24,6 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:SpeechBrain's own averaging")
-either_brain = pytest.mark.parametrize("brain", BRAINS.values(), ids=BRAINS)
-either_saver = pytest.mark.parametrize("plain", [False, True], ids=["our save", "plain save"])
 
 
 def of_torch(make):

@@ -92,8 +92,8 @@ def chosen(path: Path, options: argparse.Namespace) -> Path:
             f"{choosing.checkpoints_in(folder)[-1].path}, or choose with --latest, --min-key or "
             "--max-key."
         )
-    if order and not (choosing.is_one_file(path) or choosing.is_one_checkpoint(path)):
-        raise UsageError(choosing.none_in(path))
+    if order:
+        choosing.require_one(path)
     return path
 
 

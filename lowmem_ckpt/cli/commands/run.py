@@ -73,8 +73,7 @@ def _to_evaluate(options: argparse.Namespace) -> Path | None:
     if choosing.is_one_file(options.evaluate):
         raise UsageError(f"{options.evaluate} is one file. Name the folder of a checkpoint.")
     path = chosen(options.evaluate, options)
-    if not choosing.is_one_checkpoint(path):
-        raise UsageError(choosing.none_in(path))
+    choosing.require_one(path)
     # The script may change its directory.
     return path.absolute()
 

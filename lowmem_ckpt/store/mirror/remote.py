@@ -199,8 +199,9 @@ class Remote:
         slots = {seen.slot_of(seen.committed[token]) for token in tokens}
         gone = {token for token, record in seen.committed.items() if seen.slot_of(record) in slots}
         # What they have replaced goes first, or it would be listed again.
-        self._unlist(sorted(gone.intersection(seen.replaced())))
-        self._unlist(sorted(gone.difference(seen.replaced())))
+        replaced = gone.intersection(seen.replaced())
+        self._unlist(sorted(replaced))
+        self._unlist(sorted(gone - replaced))
         left = {token: record for token, record in seen.committed.items() if token not in gone}
         return dataclasses.replace(
             seen, number=next(self._numbers), committed=left, unclaimed=[*seen.unclaimed, *gone]
